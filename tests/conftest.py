@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from support import ModelServer
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test works in an empty folder, with no key, no proxy, and a dead loopback base URL."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "PROMETHEUS_")) or name.upper().endswith("_PROXY") or name == "NO_COLOR":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """`serve(reply, ...)` starts a ModelServer, and makes it the default server."""
+    servers = []
+
+    def start(*replies):
+        servers.append(ModelServer(replies))
+        monkeypatch.setenv("OPENAI_BASE_URL", servers[-1].url)
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
