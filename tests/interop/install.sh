@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Installs the real clients and servers that the interop tests use, under .cache/interop/.
+# Needs python3, micromamba and, unless chromium is on PATH, apt. Name parts to install only those.
+set -euo pipefail
+
+here=$(cd "$(dirname "$0")" && pwd)
+cache=$(cd "$here/../.." && pwd)/.cache/interop
+mkdir -p "$cache"
+
+# part NAME INSTALLER ARGUMENT...: fills $cache/NAME, unless the same arguments have already done so.
+part() {
+    local folder=$cache/$1 installer=$2
+    shift 2
+    [[ -f $folder/.installed && $(<"$folder/.installed") == "$folder $*" ]] && return
+    echo "Installing $folder"
+    rm -rf "$folder"
+    "$installer" "$folder" "$@"
+    echo "$folder $*" >"$folder/.installed"
+}
+
+from_pypi() {
+    python3 -m venv "$1"
+    "$1/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}"
+}
+
+from_conda() {
+    micromamba create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}
+
+from_npm() {
+    PATH=$cache/node/bin:$PATH npm install --prefix "$1" --loglevel error --no-audit --no-fund --ignore-scripts "${@:2}"
+}
+
+install_venv() {
+    part venv from_pypi pytest==9.2.0 openai==3.77.0 pydantic==2.14.4 mcp==2.4.1 'dask[distributed]==2026.11.0' \
+        playwright==1.66.1 jsonschema==4.26.0 build==1.6.1
+}
+
+install_mcp1() {
+    part mcp1 from_pypi mcp==1.30.0 mcp-server-time==2026.10.10 mcp-server-git==2026.10.10
+}
+
+install_npm() {
+    part node from_conda nodejs=22.22.3
+    part npm from_npm @modelcontextprotocol/{server-everything@2026.8.31,server-filesystem@2026.8.31,conformance@0.2.0-alpha.12}
+}
+
+install_poetry() {
+    part poetry from_pypi poetry==2.5.4
+}
+
+install_chromium() {
+    command -v chromium >/dev/null && return
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends chromium >/dev/null
+}
+
+(($#)) || set -- venv mcp1 npm poetry chromium
+for name; do
+    "install_$name"
+done
