@@ -1,0 +1,274 @@
+"""`run` on a real terminal: streaming, progress, conversations, Ctrl-C and approval."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import select
+import signal
+import struct
+import subprocess
+import termios
+import threading
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from support import REPO, calls, chunk, spawn, stream, until, write_agent
+
+QUESTION, COLUMNS = "[a]lways: ", 80
+
+
+class Terminal:
+    """The command line, with a pseudo-terminal as its controlling terminal."""
+
+    def __init__(self, *args, **options):
+        self.master, slave = os.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 24, COLUMNS, 0, 0))
+        streams = {"stdin": slave, "stdout": slave, "stderr": slave, **options}
+        self.process = spawn(*args, start_new_session=True, preexec_fn=self.take_control, **streams)
+        os.close(slave)
+        self.data, self.seen, self.ended = b"", 0, False
+
+    @staticmethod
+    def take_control():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+
+    @property
+    def text(self):
+        return self.data.decode(errors="replace").replace("\r\n", "\n")
+
+    def read(self):
+        assert select.select([self.master], [], [], 30)[0], f"it hangs after {self.text!r}"
+        try:
+            data = os.read(self.master, 65536)
+        except OSError:
+            data = b""
+        self.data, self.ended = self.data + data, not data
+
+    def expect(self, words, then=""):
+        """Wait for new output with `words`, and then type."""
+        while (found := self.text.find(words, self.seen)) < 0:
+            assert not self.ended, f"no {words!r} in {self.text!r}"
+            self.read()
+        self.seen = found + len(words)
+        self.type(then)
+
+    def type(self, keys):
+        if keys:
+            os.write(self.master, keys.encode())
+
+    def finish(self):
+        while not self.ended:
+            self.read()
+        return self.process.wait(30)
+
+
+@pytest.fixture
+def terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "vt100")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setenv("PYTHONUTF8", "1")
+    monkeypatch.delenv("COLUMNS", raising=False)
+    with contextlib.ExitStack() as stack:
+
+        def start(*args, **options):
+            made = Terminal("run", *args, **options)
+            stack.callback(os.close, made.master)
+            stack.enter_context(made.process)
+            stack.callback(made.process.kill)
+            return made
+
+        yield start
+
+
+@pytest.fixture
+def gate():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def halting(gate):
+    """A reply that stops half way, until the gate opens."""
+    yield chunk(content="first half")
+    gate.wait(60)
+    yield from (chunk(content=", second half"), chunk("stop"), "[DONE]")
+
+
+def touch(*names):
+    return calls(*(("run_command", {"command": f"touch {name}", "access": "full"}) for name in names))
+
+
+def made():
+    return sorted(path.name for path in Path().glob("?"))
+
+
+def test_the_answer_streams_between_tool_lines_and_a_last_line_of_costs(serve, terminal, gate):
+    serve(calls(("list_dir", {"path": "."}), ("read_file", {"path": "gone"})), stream(halting(gate)))
+    screen = terminal("go")
+
+    screen.expect("first half")
+    gate.set()
+
+    assert screen.finish() == 0
+    *tools, answer, costs = screen.text.splitlines()
+    assert re.fullmatch(r'✓ list_dir path="\." +\d+\.\d+ s', min(tools))
+    assert re.match(r'✗ read_file path="gone" +\d+\.\d+ s', max(tools))
+    assert (len(tools), answer) == (2, "first half, second half")
+    assert re.fullmatch(r"2 turns, [\d,]+ tokens, \d+\.\d s", costs)
+
+
+def test_a_tool_line_fits_the_terminal(serve, terminal):
+    serve(calls(("read_file", {"path": "long/" * 30}), ("write_file", {"path": "a", "content": "語\n" * 99})), "done")
+    screen = terminal("go")
+
+    assert screen.finish() == 0
+    widths = [sum(1 + (unicodedata.east_asian_width(c) == "W") for c in line) for line in screen.text.splitlines()]
+    assert len(widths) == 4
+    assert max(widths) <= COLUMNS
+
+
+def test_a_redirected_answer_is_plain_while_progress_is_coloured(serve, terminal, monkeypatch):
+    monkeypatch.delenv("NO_COLOR")
+    serve({**calls(("list_dir", {"path": "."})), "content": "Let me look."}, "done")
+    screen = terminal("go", stdout=subprocess.PIPE)
+
+    assert (screen.finish(), screen.process.stdout.read()) == (0, "done\n")
+    assert re.search(r"\x1b\[\d+m✓ list_dir", screen.text)
+
+
+def test_nothing_that_the_model_writes_can_act_on_the_terminal(serve, terminal):
+    nasty = "\x1b[2J\x1b]0;title\x07\x9b1m\r\b\u202e!"
+    serve(calls((nasty, {nasty: nasty}), ("run_command", {"command": nasty, "access": "full"})), nasty)
+    screen = terminal("go", "-vv")
+
+    screen.expect(QUESTION, "n\n")
+
+    assert screen.finish() == 0
+    assert {char for char in screen.text if not char.isprintable()} == {"\n"}
+
+
+def test_the_checklist_is_shown_when_it_changes(serve, terminal):
+    def plan(*checked):
+        steps = [{"step_name": name, "checked": name in checked} for name in ("dig", "sow")]
+        return json.dumps({"content": "Sown.", "plan": steps})
+
+    serve(plan(), plan(), plan("dig"), plan("dig", "sow"))
+    write_agent("A", strategy_name="plan_watcher")
+    screen = terminal("A", "go")
+
+    assert screen.finish() == 0
+    steps = re.findall(r"\[.\] \w+", screen.text)
+    assert list(dict.fromkeys(steps)) == ["[ ] dig", "[ ] sow", "[x] dig", "[x] sow"]
+    assert steps.count("[ ] dig") == 1
+
+
+def test_a_conversation_remembers_edits_lines_and_outlives_ctrl_c(serve, terminal, gate):
+    server = serve("Hello, Ann.", stream(halting(gate)), "Ann.")
+    screen = terminal()
+
+    screen.expect("> ", "\n")
+    screen.expect("> ", "am Annx\x7f\x01I \n")  # Backspace, and Ctrl-A for the start of the line
+    screen.expect("Hello, Ann.")
+    screen.expect("> ", "go on and on\n")
+    screen.expect("first half", "\x03")
+    screen.expect("> ", "who am I?\n")
+    screen.expect("Ann.\n")
+    screen.expect("> ", "\x04")
+
+    assert screen.finish() == 0
+    said = [each["content"] for each in server.requests[-1]["messages"]]
+    assert (said[1:3], said[-1], len(server.requests)) == (["I am Ann", "Hello, Ann."], "who am I?", 3)
+
+
+def test_in_a_conversation_a_typed_answer_shows_its_content(terminal, monkeypatch, tmp_path):
+    monkeypatch.setenv("PROMETHEUS_STATE", str(tmp_path / "state"))
+    screen = terminal("EchoAgent", "--model", "echo", "--project", REPO)
+
+    screen.expect("> ", "ping\n")
+    screen.expect("\nping\n")
+    screen.expect("> ", "exit\n")
+
+    assert screen.finish() == 0
+    assert "content" not in screen.text
+
+
+def test_without_a_model_a_conversation_says_how_to_set_one(terminal, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    screen = terminal()  # No prompt is ever typed, so there is nothing to send.
+
+    assert screen.finish() == 2
+    assert all(way in screen.text for way in ("OPENAI_API_KEY", "--base-url", "--model echo"))
+
+
+def test_approval_can_be_given_refused_or_given_for_good(serve, terminal):
+    server = serve(touch("a", "b", "c", "d", "e"), touch("f"), "done")
+    screen = terminal("go")
+
+    screen.expect('"touch a"')
+    for answer in ("what?", "Y", "no", "", "a"):
+        screen.expect(QUESTION, answer + "\n")
+
+    assert (screen.finish(), made()) == (0, ["a", "d", "e", "f"])
+    assert ["denied" in each["content"] for each in server.requests[1]["messages"][-5:]] == [0, 1, 1, 0, 0]
+
+
+def test_always_does_not_reach_a_higher_level(serve, terminal):
+    serve(calls(("run_command", {"command": "touch a"})), touch("b"), "done")
+    write_agent("A", tools=["shell"], needs_approval=["shell"])
+    screen = terminal("A", "go")
+
+    screen.expect(QUESTION, "a\n")
+    screen.expect(QUESTION, "n\n")
+
+    assert screen.finish() == 0
+    assert "b" not in made()
+
+
+def test_sub_agents_ask_one_at_a_time_under_their_own_names(serve, terminal):
+    def reply(request):
+        last = request["messages"][-1]
+        return "done" if last["role"] == "tool" else touch(last["content"])
+
+    serve(calls(("Kid", {"inputs": "a"}), ("Kid", {"inputs": "b"})), reply)
+    write_agent("Boss", tools=["Kid"])
+    write_agent("Kid", tools=["shell"])
+    screen = terminal("Boss", "go")
+
+    for _ in "ab":
+        screen.expect("Kid wants")
+        screen.expect(QUESTION)
+        screen.type("y\n" if re.findall(r'"command": "touch (.)', screen.text)[-1] == "b" else "n\n")
+
+    assert (screen.finish(), made()) == (0, ["b"])
+    assert re.search("(?m)^ +Kid: ✓ run_command", screen.text)
+
+
+def test_what_was_typed_before_the_question_does_not_answer_it(serve, terminal, gate):
+    server = serve(lambda request: gate.wait(60) and touch("a"), "done")
+    screen = terminal("go")
+    until(lambda: server.requests)
+
+    screen.type("y\n")
+    screen.expect("y\n")
+    gate.set()
+    screen.expect(QUESTION)
+    with contextlib.suppress(OSError):
+        screen.type("n\n")
+
+    assert (screen.finish(), made()) == (0, [])
+
+
+@pytest.mark.parametrize(("key", "code"), [("\x03", 130), ("\x04", 0)], ids=["Ctrl-C", "Ctrl-D"])
+def test_leaving_the_question_runs_nothing_and_ends_its_line(serve, terminal, key, code):
+    serve(touch("a"), "done")
+    screen = terminal("go")
+
+    screen.expect(QUESTION, key)
+
+    assert (screen.finish(), made()) == (code, [])
+    assert re.search(re.escape(QUESTION) + r"(\^C)?\n", screen.text)
