@@ -53,7 +53,7 @@ from contextlib import ExitStack, closing, contextmanager, redirect_stdout, supp
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import IO, TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, TypeVar, overload
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urljoin, urlsplit
 
 if TYPE_CHECKING:  # At run time, costly modules are imported where their capability starts.
     import argparse
@@ -191,15 +191,33 @@ _careful = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, object_
 
 
 def _loads(text: str) -> Any:
-    """Parse JSON that a model or a caller wrote. Raises ValueError on NaN, repeats and depth."""
-    with suppress(RecursionError):
+    """Parse JSON that a model or a caller wrote. Raises ValueError on NaN, repeated keys and depth."""
+    try:
         value = _careful.decode(text)
-        level = [value] if text.count("[") + text.count("{") > _MAX_NESTING else []
-        for _ in range(_MAX_NESTING + 1):
-            if not (level := [each for each in level if isinstance(each, dict | list)]):
-                return value
-            level = [x for each in level for x in (each.values() if type(each) is dict else each)]
-    raise ValueError(f"it is nested more than {_MAX_NESTING} deep")
+        if "\\ud" in text or "\\uD" in text:
+            value = _careful.decode(_whole(_dumps(value)))
+    except RecursionError:
+        raise ValueError(f"it is nested more than {_MAX_NESTING} deep") from None
+    level = [value] if text.count("[") + text.count("{") > _MAX_NESTING else []
+    for depth in itertools.count():
+        if not (level := [each for each in level if isinstance(each, dict | list)]):
+            break
+        if depth == _MAX_NESTING:
+            raise ValueError(f"it is nested more than {_MAX_NESTING} deep")
+        level = [inner for each in level for inner in (each.values() if type(each) is dict else each)]
+    return value
+
+
+_scan = json.JSONDecoder(strict=False).raw_decode
+
+
+def _json_or_text(data: bytes | str) -> Any:
+    """What a server sent: an object or an array, or else its text."""
+    text = (data if isinstance(data, str) else data.decode("utf-8-sig", "replace")).strip()
+    try:
+        return _scan(text)[0] if text.startswith(("{", "[")) else text
+    except (ValueError, RecursionError):
+        return text
 
 
 def _plain(value: Any) -> Any:
@@ -240,6 +258,13 @@ def _is_maskable(secret: str) -> bool:
     return len(secret) >= 8 and not re.fullmatch(r"(?!sk-)[a-z_-]{8,11}", secret)
 
 
+def _keep_secrets(named: Mapping[str, str]) -> None:
+    """From now on, mask those of these headers or variables that are secrets by their name."""
+    for name, value in named.items():
+        if name in ("Authorization", "Cookie") or re.search(_SECRET_NAME, name.replace("-", "_")):
+            _keys.update(filter(_is_maskable, [] if os.path.exists(value) else [value.removeprefix("Bearer ")]))
+
+
 def _secrets() -> dict[str, str]:
     """The environment variables that hold a secret, each with that secret."""
     found = {}
@@ -264,7 +289,8 @@ def _call_id() -> str:
 
 
 def _unfenced(text: str) -> str:
-    fenced = re.fullmatch(r"```\w*(.*)```", text := text.strip(), re.DOTALL)
+    text = text.strip()
+    fenced = text.startswith("```") and re.fullmatch(r"```\w*(.*)```", text, re.DOTALL)
     return fenced[1].strip() if fenced else text
 
 
@@ -274,12 +300,11 @@ def _arguments(given: Any) -> _Json:
         if not isinstance(given, str):
             break
         text = _unfenced(given)
-        if text.startswith("{}{"):  # a placeholder that opened the stream
-            text = text[2:]
         try:
             given = _loads(text or "{}")
-        except json.JSONDecodeError as error:
-            given = _python_literal(text, error)
+        except json.JSONDecodeError:
+            if (given := _python_literal(text)) is None:
+                raise
     if given is None or given == []:
         return {}
     if not isinstance(given, dict):
@@ -287,15 +312,17 @@ def _arguments(given: Any) -> _Json:
     return given
 
 
-def _python_literal(text: str, error: ValueError) -> Any:
+def _python_literal(text: str) -> Any:
+    """The dict that `text` spells in Python, or None. Python reads escapes otherwise than JSON does."""
     import ast
 
-    try:
-        if len(text) > 100_000 or not text.endswith("}") or "\\" in text:
-            raise error  # Python reads escapes otherwise than JSON does.
-        return _loads(json.dumps(ast.literal_eval(text)))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise error from None
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if len(text) <= 100_000 and text.endswith("}") and "\\" not in text:
+            tree = ast.parse(text, mode="eval")
+            keys = [list(map(ast.dump, filter(None, n.keys))) for n in ast.walk(tree) if isinstance(n, ast.Dict)]
+            if all(len(set(each)) == len(each) for each in keys):
+                return _loads(json.dumps(ast.literal_eval(tree)))
+    return None
 
 
 @dataclass
@@ -950,7 +977,9 @@ def _is_enforced(root: _Json, keyword: str, value: Any) -> bool:
         return False
     if keyword in _SCHEMA_LISTS or keyword in _SCHEMA_MAPS:
         return isinstance(value, list if keyword in _SCHEMA_LISTS else dict)
-    return keyword in (*_SCHEMA_VALUES, *_REMARKS.split()) or str(keyword).startswith("x-")
+    if keyword in _SCHEMA_VALUES:
+        return isinstance(value, dict | bool)
+    return keyword in _REMARKS.split() or str(keyword).startswith("x-")
 
 
 def _portable(root: _Json, shared: _Json) -> _Json:
@@ -1426,6 +1455,7 @@ class ToolRegistry:
         return named
 
 
+@functools.lru_cache(1024)
 def _legal_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
 
@@ -1478,8 +1508,7 @@ def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
             raise ConfigError(
                 f"the key or value for the {name} header has a line break or a character outside ASCII. Copy it again."
             )
-        if name in ("Authorization", "Cookie") or re.search(_SECRET_NAME, name.replace("-", "_")):
-            _keys.update(filter(_is_maskable, [value.removeprefix("Bearer ")]))
+    _keep_secrets(checked)
     return checked
 
 
@@ -1520,8 +1549,8 @@ class _Http:
         opener = OpenerDirector()  # `build_opener` would load the trust roots, and follow a 302.
         handler = weakref.proxy(self)
         opener.handle_open = {scheme: [handler] for scheme in ("http", "https")}  # type: ignore[attr-defined]
-        if not self._connect:
-            opener.add_handler(ProxyHandler())
+        self._proxies = ProxyHandler({} if self._connect else None)
+        opener.add_handler(self._proxies)
         return opener
 
     @contextmanager
@@ -1542,8 +1571,9 @@ class _Http:
         # Cloudflare refuses urllib's own User-Agent.
         request.headers = {"User-Agent": f"prometheus/{__version__}", **headers}
         request.connection = request.socket = response = None
+        leash, intact = _Leash(on_stop=lambda: _hang_up(request.socket)), False
         try:
-            with _Leash(on_stop=lambda: _hang_up(request.socket)) as leash:
+            with leash:
                 response = self._opener.open(request, timeout=timeout)
                 moved = response.status in (307, 308) and urljoin(url, response.getheader("Location", ""))
                 if moved and redirects and _origin(moved) == _origin(url):
@@ -1551,30 +1581,30 @@ class _Http:
                         yield found
                 else:
                     yield response
-            if not leash.reason and self._drained(request, response):
-                self._idle.setdefault(request.place, []).append(request.connection)
-                request.connection = None
+                intact = response.isclosed() or self._drained(request.socket, response)
         except HTTPException as error:
             raise ConnectionError(f"the reply was cut or is not HTTP: {_brief(repr(error))}") from None
+        except Exception as error:  # An error that the reader found in a whole reply spoils nothing.
+            intact = response is not None and response.isclosed() and not isinstance(error, OSError)
+            raise
         finally:
-            for resource in (response, request.connection):
-                if resource is not None:
-                    resource.close()
+            if response is not None:
+                response.close()
+            if intact and response is not None and not (response.will_close or response.length or leash.reason):
+                self._idle.setdefault(request.place, []).append(request.connection)
+            elif request.connection:
+                request.connection.close()
             _check()  # To a reader, a stop looks like a failure, or like the end.
 
     @staticmethod
-    def _drained(request: Any, response: HTTPResponse) -> bool:
-        """Read the few bytes that follow a stream's last event, so that its connection lives."""
+    def _drained(sock: socket.socket, response: HTTPResponse) -> bool:
+        """Read the few bytes that follow a stream's last event, so that its connection can be kept."""
         from http.client import HTTPException
 
-        if response.will_close:
-            return False
-        if not response.isclosed():
-            with suppress(OSError, HTTPException):
-                request.socket.settimeout(0.1)
-                return any(not response.read1(_BLOCK) for _ in range(4)) and not response.length
-            return False
-        return not response.length
+        with suppress(OSError, HTTPException):
+            sock.settimeout(0.1)
+            return not response.will_close and any(not response.read1(_BLOCK) for _ in range(4))
+        return False
 
     def http_open(self, request: Any) -> HTTPResponse:
         request.place = (os.getpid(), request.type, request.host, request._tunnel_host)
@@ -1611,7 +1641,6 @@ class _Http:
     def _dial(self, request: Any, for_proxy: dict[str, str]) -> HTTPConnection:
         from http.client import HTTPConnection, HTTPSConnection
 
-        leash = _Leash.current.get()
         timeout = min(_CONNECT_TIMEOUT, request.timeout or math.inf)
         connection: Any
         if request.type == "https":
@@ -1623,8 +1652,15 @@ class _Http:
         if self._connect:
             connection._create_connection = self._connect
         request.connection = connection
-        # Neither a name lookup nor a handshake can be woken.
-        _together([connection.connect]) if leash and leash.taut else connection.connect()
+        proxy = request.has_proxy() or request._tunnel_host
+        if proxy and (setting := vars(self._proxies)["proxies"].get(_origin(request.full_url)[0], "")).startswith(
+            "socks"
+        ):
+            raise ConfigError(f"a {setting.partition(':')[0]} proxy can't be used. Set an http:// one, or NO_PROXY.")
+        try:
+            _together([connection.connect])  # Neither a name lookup nor a handshake can be woken.
+        except ConnectionError as error:
+            raise type(error)(f"{error}, at the proxy {request.host}") if proxy else error from None
         return typing.cast("HTTPConnection", connection)
 
 
@@ -1741,21 +1777,30 @@ def _as_reply(reply: Any) -> AssistantReply:
     return AssistantReply(tool_calls=calls)
 
 
-_THINKING = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+_THINKING = {"<think>": "</think>", "<thinking>": "</thinking>", "<thought>": "</thought>", "[THINK]": "[/THINK]"}
 _CALL_TAGS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
 _CODE = r"(?s:```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z))|`[^`\n]+`"
+_LEAK = (
+    r"<tool_call>\s*(?P<tagged>(?:[{[]|```|<function=|[\w.-]+\s*(?=<arg_key>|</tool_call>)).*?)"
+    r"(?:</tool_call>|(?=<tool_call>)|\Z)"
+    r"|(?P<function><function=[\w.-]+>\s*(?=\{|<parameter|</function).*?(?:</function>|\Z))"
+    r"|\[TOOL_CALLS\]\s*(?P<mistral>(?:\[\s*\{|[\w-]+(?:\[ARGS\])?\{).*?)(?=\[TOOL_CALLS\]|\Z)"
+)
+_CUT: Any = "{"  # as arguments, makes a call that is sent back to be made again
 _may_start_tag = re.compile("[<[\ud800-\udbff]").search
 
 
+def _thinking_end(text: str) -> str | None:
+    """The tag that will end the thinking which `text` starts with."""
+    return next((end for tag, end in _THINKING.items() if text.startswith(tag)), None)
+
+
 def _without_thinking(text: str) -> str:
-    start = text.lstrip()
-    for opening, end in _THINKING.items():
-        if start.startswith(opening):
-            return start.partition(end)[2].lstrip()
     if "</think>" in text and "<think>" not in text:  # The chat template wrote the opening tag.
-        for found in re.finditer(rf"{_CODE}|((?m:^</think>$)|</think>\n\n)", text):
-            if found[1]:
-                return text[found.end() :].lstrip()
+        ends = (found.end() for found in re.finditer(rf"{_CODE}|((?<! )</think>|</think>\n)", text) if found[1])
+        text = text[end:].lstrip() if (end := next(ends, 0)) else text
+    while tag := _thinking_end(text.lstrip()):
+        text = text.partition(tag)[2].lstrip()
     return text
 
 
@@ -1764,35 +1809,30 @@ def _leaked_calls(text: str) -> tuple[str, list[ToolCall]]:
     calls: list[ToolCall] = []
 
     def take(found: re.Match[str]) -> str:
-        if not found.lastgroup:
-            return found[0]
-        calls.extend(_read_leak(found[found.lastgroup].strip()))
-        return ""
+        calls.extend(_read_leak(_unfenced(found[found.lastgroup])) if found.lastgroup else ())
+        return "" if found.lastgroup else found[0]
 
-    if not any(tag in text for tag in _CALL_TAGS):
-        return text, calls
-    leak = (
-        r"<tool_call>\s*(?P<tagged>(?:[{[]|<function=).*?)(?:</tool_call>|(?=<tool_call>)|\Z)"
-        r"|(?P<function><function=[\w.-]+>.*?(?:</function>|\Z))"
-        r"|\[TOOL_CALLS\]\s*(?P<mistral>(?:\[\s*\{|[\w-]+(?:\[ARGS\])?\{).*?)(?=\[TOOL_CALLS\]|\Z)"
-    )
-    rest = re.sub(f"{_CODE}|(?s:{leak})", take, text)
+    rest = re.sub(f"{_CODE}|(?s:{_LEAK})", take, text) if any(tag in text for tag in _CALL_TAGS) else text
     return rest.strip() if calls else text, calls
 
 
 def _read_leak(body: str) -> list[ToolCall]:
-    if found := re.fullmatch(r"(?s)<function=([\w.-]+)>(.*?)(</function>)?", body):
-        pairs = re.findall(r"(?s)<parameter=([^>]+)>\n?(.*?)\n?</parameter>", found[2])
-        arguments: Any = (dict(pairs) or found[2]) if found[3] else "{"
-        return [ToolCall(found[1], arguments)]
-    if found := re.fullmatch(r"(?s)([\w-]+)(?:\[ARGS\])?(\{.*)", body):
-        return [ToolCall(found[1], typing.cast(Any, found[2]))]
+    if found := re.fullmatch(r"(?s)<function=([\w.-]+)>(.*)</function>|([\w.-]+)(?:\[ARGS\])?(.*)", body):
+        name, rest = found[1] or found[3], found[2] or found[4] or ""
+        first, *pieces = re.split("<parameter=|<arg_key>", rest)
+        pair = r"(?s)([^<>]+)(?:>|</arg_key>\s*<arg_value>)\n?(.*?)\n?</(?:parameter|arg_value)>\s*"
+        pairs = {each[1]: each[2] for piece in pieces if (each := re.fullmatch(pair, piece))}
+        given: Any = rest if first.strip() else pairs if len(pairs) == len(pieces) else _CUT
+        return [ToolCall(name, given)]
     try:
-        entries = _loads(body) if body.startswith("[") else [_arguments(body)]
-        return [ToolCall(str(e["name"]), e.get("arguments") or e.get("parameters") or {}) for e in entries]
-    except (ValueError, LookupError, TypeError):
-        name = re.search(r'"name"\s*:\s*"([^"]+)"', body)
-        return [ToolCall(name[1] if name else "unreadable_call", typing.cast(Any, "{"))]
+        calls = []
+        for entry in _loads(body) if body.startswith("[") else [_arguments(body)]:
+            otherwise = _CUT if entry.keys() - {"name", "id", "type"} else {}
+            calls.append(ToolCall(str(entry["name"]), entry.get("arguments", entry.get("parameters", otherwise))))
+        return calls
+    except (ValueError, LookupError, AttributeError):
+        named = re.search(r'(?:"name"\s*:\s*"|<function=)([\w.-]+)', body)
+        return [ToolCall(named[1] if named else "unreadable_call", _CUT)]
 
 
 class _Gate:
@@ -1826,20 +1866,15 @@ class _Gate:
         return len(self.held)
 
     def _past_thinking(self) -> bool:
-        start = self.held.lstrip()
-        if not self.thought:
-            self.awaited = next((end for tag, end in _THINKING.items() if start.startswith(tag)), None)
-            self.thought = self.awaited is not None
-        if self.awaited:
-            _, ended, start = self.held.partition(self.awaited)
+        while end := self.awaited or _thinking_end(self.held.lstrip()):
+            _, ended, rest = self.held.partition(end)
+            self.awaited, self.held = (None, rest) if ended else (end, self.held[-len(end) :])
+            self.thought = True
             if not ended:
-                self.held = self.held[-len(self.awaited) :]
                 return False
-            self.awaited = None
-        if self.thought:
-            self.held = start.lstrip()
-            return True
-        return not any(tag.startswith(start) for tag in _THINKING)
+        self.held = self.held.lstrip() if self.thought else self.held
+        # Endless blanks are let through, or they would be looked at over and over.
+        return len(self.held) > 1000 or not any(tag.startswith(self.held.lstrip()) for tag in _THINKING)
 
     def _release(self, length: int) -> None:
         if length:
@@ -1857,21 +1892,30 @@ class _Gate:
             self.on_text(rest)
 
 
-@dataclass
 class _CallDraft:
-    id: str = ""
-    name: str = ""
-    parts: list[str] = field(default_factory=list)
-    vendor: _Json = field(default_factory=dict)
+    """A call on its way in."""
+
+    def __init__(self) -> None:
+        self.id = self.name = ""
+        self.parts: list[str] = []
+        self.vendor: _Json = {}
+
+    def arguments(self) -> str:
+        """The parts joined; but some servers add a {}, or send all that there is so far each time."""
+        parts = self.parts
+        if len(parts) > 1 and parts[0] == "{}":
+            parts = parts[1:]
+        if len(parts) > 1 and parts[-1] == "{}":
+            parts = parts[:-1]
+        if len(parts) > 1 and (last := parts[-1]).startswith("{"):
+            earlier = parts[:-1]
+            if last == "".join(earlier) or all(map(last.startswith, earlier)):
+                return last
+        return "".join(parts)
 
     def is_closed(self) -> bool:
-        with suppress(ValueError):
-            return (
-                self.parts[-1:] != []
-                and self.parts[-1].rstrip().endswith("}")
-                and _loads("".join(self.parts)) is not None
-            )
-        return False
+        ended = bool(self.parts) and self.parts[-1].rstrip().endswith("}")
+        return ended and isinstance(_json_or_text(self.arguments()), dict)
 
 
 class _Draft:
@@ -1882,128 +1926,140 @@ class _Draft:
         self.text: list[str] = []
         self.calls: list[_CallDraft] = []
         self.by_index: dict[Any, _CallDraft] = {}
+        self.items: list[_Json] = []  # of the Responses API
         self.vendor: _Json = {}
         self.usage = Usage()
         self.finish: str | None = None
-        self.refused = False
+        self.refused = self.ended = False
 
-    def add_text(self, content: Any) -> None:
+    def add_text(self, content: Any, show: bool = True) -> None:
         if type(content) is str:
             self.text.append(content)
-            if self.gate:
+            if show and self.gate:
                 self.gate.feed(content)
         elif isinstance(content, list):
             for part in content:
-                self.add_text(part)
+                self.add_text(part, show)
         elif content.get("type") in ("text", "output_text", "refusal"):
+            self.add_text(content.get("text") or content.get("refusal") or "", show)
             self.refused |= content["type"] == "refusal"
-            self.add_text(content.get("text") or content.get("refusal") or "")
+
+    def add_finish(self, reason: str) -> None:
+        if reason in ("stop", "tool_calls"):
+            self.finish = self.finish or "stop"
+        elif re.search("(?i)error|abort|insufficient|malformed", reason):
+            raise _Failure(f"the generation ended with {reason!r}")
+        elif re.search("(?i)filter|refus|safety|recitation|sensitive|prohibited|blocklist", reason):
+            self.finish = "refused"
+        else:
+            self.finish = "length" if re.search("(?i)length|max_|context|incomplete", reason) else "stop"
 
     def add_usage(self, usage: _Json) -> None:
-        def count(source: _Json, *names: str) -> int:
-            return next((int(n) for name in names if isinstance(n := source.get(name), int | float)), 0)
-
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
-        self.usage = Usage(
-            count(usage, "prompt_tokens", "input_tokens") or self.usage.prompt_tokens,
-            count(usage, "completion_tokens", "output_tokens") or self.usage.completion_tokens,
-            count(details, "cached_tokens", "prompt_cache_hit_tokens") or self.usage.cached_tokens,
+        counts = (
+            usage.get("prompt_tokens") or usage.get("input_tokens") or self.usage.prompt_tokens,
+            usage.get("completion_tokens") or usage.get("output_tokens") or self.usage.completion_tokens,
+            details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or self.usage.cached_tokens,
         )
+        self.usage = Usage(*[count if type(count) is int else 0 for count in counts])
 
     def add_call(self, fragment: _Json, whole: bool) -> None:
         function = fragment.get("function") or fragment
-        index, id, name = (fragment.get("index"), str(fragment.get("id") or ""), function.get("name") or "")
-        arguments = function.get("arguments")
-        part = arguments if isinstance(arguments, str) else "" if arguments is None else _dumps(arguments)
+        index, id, name = fragment.get("index"), str(fragment.get("id") or ""), function.get("name") or ""
+        part = function.get("arguments")
+        part = part if isinstance(part, str) else "" if part is None else _dumps(part)
         call = None if whole else self._continued(index, id, name, part)
         if call is None:
             self.calls.append(call := _CallDraft())
         self.by_index[index] = call
         call.id = call.id or id
         call.name += name if name != call.name else ""
-        if part and not (name and len(call.parts) == 1 and part == call.parts[0] and call.is_closed()):
+        if part:
             call.parts.append(part)
-        for key, value in fragment.items():
-            if value and key not in ("index", "id", "type", "function", "name", "arguments"):
-                call.vendor[key] = value
+        for key in fragment.keys() - _CALL_FIELDS:
+            if fragment[key]:
+                call.vendor[key] = fragment[key]
 
     def _continued(self, index: Any, id: str, name: str, part: str) -> _CallDraft | None:
-        """The call that a streamed fragment belongs to; None if it starts one."""
+        """The call that a streamed fragment belongs to, going by index, id and name; None if it starts one."""
         call = self.by_index.get(index)
-        if id and (call is None or call.id != id) and not (name and call is None):
+        if id and (call.id != id if call else not name):
             call = next((each for each in reversed(self.calls) if each.id == id), call)
-        if not name:
-            return call or (self.calls[-1] if self.calls and not id and index is None else None)
-        if call is None or not call.name:
+        opens = part.lstrip().startswith('{"') or part.strip() in ("{", "{}")
+        if call is None:  # An index can be missing at first, or count the fragments.
+            last = self.calls[-1] if self.calls and not (name or id) else None
+            return None if last and opens and last.parts and index is not None else last
+        if not (name and call.name):
             return call
+        other_id = bool(id and call.id and id != call.id)
         if name != call.name:  # Another call, or the rest of a name.
             known = any(each["function"]["name"] == call.name for each in self.tools)
-            return None if known or call.parts or (id and id != call.id) else call
-        if id and call.id and id != call.id:
-            return call if call.parts and not call.is_closed() else None
-        if part.lstrip().startswith("{") and call.parts != ["{}"] and call.is_closed():
-            return call if id and call.parts == [part] else None
+            return None if known or call.parts or other_id else call
+        if other_id:
+            return call if part and not (opens and call.parts) and not call.is_closed() else None
+        if opens and call.parts != ["{}"] and call.is_closed():
+            return call if id and part == call.arguments() else None
         return call
 
-    def add_vendor(self, name: str, value: Any) -> None:
-        if isinstance(value, str):
+    def add_vendor(self, name: str, value: Any, whole: bool) -> None:
+        if whole or isinstance(value, dict):
+            self.vendor[name] = value
+        elif isinstance(value, str):
             self.vendor.setdefault(name, io.StringIO()).write(value)
-        elif isinstance(value, list):
+        else:
             for piece in value:
                 _join_piece(self.vendor.setdefault(name, []), piece)
-        else:
-            self.vendor[name] = value
 
     def reply(self, origin: str) -> AssistantReply:
-        text = _without_thinking(_whole("".join(self.text)))
-        finish = _FINISHES.get(str(self.finish).lower(), "refused" if self.refused else "stop")
-        calls = []
+        text = _without_thinking(_whole("".join(self.text))) if self.text else ""
+        finish, calls = "refused" if self.refused else self.finish or "stop", []
         for call in self.calls:
             # Cut before its first argument, a call would pass for one that has none.
             cut = finish == "length" and call is self.calls[-1] and not call.parts
-            arguments: Any = "{" if cut else _whole("".join(call.parts))
-            calls.append(ToolCall(call.name, arguments, call.id, vendor=call.vendor or None))
+            arguments: Any = _CUT if cut else _whole(call.arguments())
+            if call.name or call.parts:
+                calls.append(ToolCall(call.name, arguments, call.id, vendor=call.vendor or None))
         if self.tools and not calls:
             text, calls = _leaked_calls(text)
         for made in calls:  # Some servers leave control tokens and a namespace in the name.
             made.name = _legal_name(made.name.partition("<|")[0].strip().removeprefix("functions."))
-        vendor = {k: v.getvalue() if isinstance(v, io.StringIO) else v for k, v in self.vendor.items()}
-        has_vendor = vendor or any(call.vendor for call in calls)
-        return AssistantReply(
-            text or None, tuple(calls), self.usage, finish, vendor or None, origin if has_vendor else None
-        )
+        reply = AssistantReply(text or None, tuple(calls), self.usage, finish)
+        if self.vendor or any(call.vendor for call in calls):
+            reply.vendor, reply.origin = _joined(self.vendor) or None, origin
+        return reply
 
 
-_FINISHES = {
-    **dict.fromkeys(("length", "max_tokens", "model_length", "max_output_tokens"), "length"),
-    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation", "sensitive"), "refused"),
-}
-_BROKEN_FINISHES = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
+_CALL_FIELDS = {"index", "id", "type", "function", "name", "arguments"}
 _VENDOR_FIELDS = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
 
 
-def _join_piece(pieces: list[Any], piece: Any) -> None:
-    """Add a piece of `reasoning_details` to the one before, if it has that type and index."""
-    last = pieces[-1] if pieces else None
-    if (
-        not (isinstance(last, dict) and isinstance(piece, dict))
-        or "data" in piece
-        or any(last.get(key) != piece.get(key) for key in ("type", "index"))
-    ):
-        pieces.append(piece)
-    else:
-        for key, value in piece.items():
-            if key in ("text", "summary", "thinking") and isinstance(value, str):
-                last[key] = (last.get(key) or "") + value
-            elif value or key not in last:
-                last[key] = value
+def _joined(value: Any) -> Any:
+    """JSON data in which the text that was being collected is text."""
+    if isinstance(value, dict):
+        return {key: _joined(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_joined(each) for each in value]
+    return value.getvalue() if isinstance(value, io.StringIO) else value
+
+
+def _join_piece(blocks: list[_Json], piece: _Json) -> None:
+    """Add a streamed piece of reasoning to the block before, if that is of its type and index, and still open."""
+    last = blocks[-1] if blocks else {"data": None}
+    is_other = any(last.get(key) != piece.get(key) for key in ("type", "index"))
+    if is_other or "data" in last or "data" in piece or (last.get("signature") and piece.get("index") is None):
+        blocks.append(last := {})
+    for key, value in piece.items():
+        if key in ("text", "summary", "thinking") and isinstance(value, str):
+            last[key] = last.get(key) or io.StringIO()
+            last[key].write(value)
+        elif value or key not in last:
+            last[key] = value
 
 
 _OVERFLOW = (
-    "context_length_exceeded|exceed_context_size_error|maximum context length|context window|"
-    "prompt is too long|maximum prompt length|input token count|reduce the length|"
-    "context (size|length) has been exceeded|exceeds? (the )?(available |model's )?context|"
-    "input is too long|longer than the maximum model length|greater than the context length"
+    "(?i)context[ _](length|window|size)|exceeds? (the )?(available |model's )?context|(prompt|input) is too long|"
+    "maximum (prompt|model) length|input (token count|length)|reduce the length|model token limit|"
+    "max_new_tokens. must be"
 )
 
 
@@ -2012,32 +2068,31 @@ class _Failure(Exception):
 
     def __init__(self, body: Any, status: int | None = None, headers: Any = None) -> None:
         self.headers: Any = headers or {}
-        self.text = _mask(body if isinstance(body, str) else _dumps(body))
-        self.codes: list[Any] = []
-        while isinstance(body, dict) or (body and isinstance(body, list)):
-            if isinstance(body, dict):
-                self.codes += [body.get("code"), body.get("type"), body.get("status")]
-                body = body.get("error") or body.get("message") or body.get("detail")
-            else:
-                body = body[0]
-        self.message = _mask(body) if isinstance(body, str) and body else self.text
+        self.text = body if isinstance(body, str) else _dumps(body)
+        self.codes: list[str] = []
+        while body and isinstance(body, dict | list):
+            wrapper = body if isinstance(body, dict) else {"error": body[0]}
+            self.codes += [str(wrapper[key]) for key in ("code", "type", "status") if wrapper.get(key)]
+            upstream = isinstance(wrapper.get("metadata"), dict) and wrapper["metadata"].get("raw")
+            body = _json_or_text(upstream) if isinstance(upstream, str) else None
+            body = body or next(filter(None, map(wrapper.get, ("error", "message", "detail", "msg"))), None)
+        said = body if body and isinstance(body, str) else ""
+        self.is_overflow = status != 429 and (status == 413 or bool(re.search(_OVERFLOW, f"{said} {self.codes}")))
+        self.message = _mask(said if said and '"loc"' not in self.text else self.text)
         if self.message.lstrip().startswith("<"):
             self.message = re.sub(r"(?s)<(style|script)\b.*?</\1>|<[^>]*>", " ", self.message[:20000])
-        self.status = status or next((int(c) for c in self.codes if re.fullmatch(r"[45]\d\d", str(c))), None)
+        self.status = status or next((int(code) for code in self.codes if re.fullmatch(r"[45]\d\d", code)), None)
         if not self.status and "invalid_request_error" in self.codes:
             self.status = 400
 
     def says(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.text, re.IGNORECASE))
 
-    def is_overflow(self) -> bool:
-        return self.status != 429 and (self.status == 413 or self.says(_OVERFLOW))
-
     def wait(self, attempt: int) -> float | None:
         """Seconds until the next attempt, or None if it would be of no use."""
         advice = self.headers.get("x-should-retry")
         passing = self.status in (None, 408, 409, 429) or (self.status or 0) >= 500
-        passing |= not {"tool_use_failed", "json_validate_failed"}.isdisjoint(map(str, self.codes))
+        passing |= not {"tool_use_failed", "json_validate_failed"}.isdisjoint(self.codes)
         if attempt >= _RETRIES or "insufficient_quota" in self.codes or advice == "false":
             return None
         if not passing and advice != "true":
@@ -2062,14 +2117,49 @@ class _Dialect:
     """How one server wants to be spoken to, as far as its errors have told us."""
 
     api: str
-    origin: str
+    server: str
     unwanted: frozenset[str] = frozenset()  # fields of ours that it refuses
     alternate: bool = False  # never two messages of one role in a row
 
+    @functools.cached_property
+    def origin(self) -> str:
+        return f"{self.api} {self.server}"
+
     def vendor(self, message: Message, fields: _Json | None) -> _Json:
-        if not fields or message.origin != f"{self.api} {self.origin}":
+        if not fields or message.origin != self.origin:
             return {}
         return {name: value for name, value in fields.items() if name not in self.unwanted}
+
+    def additions(self, schema: _Json | None, stream: bool) -> _Json:
+        added = _APIS[self.api].additions(schema, stream and "stream" not in self.unwanted)
+        return {name: value for name, value in added.items() if name not in self.unwanted}
+
+    def encoded(self, holder: Any, items: Callable[[Any, _Dialect], list[_Json]]) -> bytes:
+        """A message's or an offer's `items` as the inside of a JSON array. Each is encoded only once."""
+        memory = getattr(holder, "__dict__", {})
+        if (known := memory.get("_encoded")) is None or known[0] is not self:
+            known = memory["_encoded"] = self, _encode(items(holder, self))[1:-1]
+        return known[1]  # type: ignore[no-any-return]
+
+    def adapted(self, failure: _Failure, added: Iterable[str], messages: Sequence[Message]) -> _Dialect | None:
+        """What the server asks us to change, if that is ours to change."""
+        if not self.alternate and failure.says("roles must alternate"):
+            return replace(self, alternate=True)
+        refused, formats = failure.status in (400, 422), {"response_format", "text"}.intersection(added)
+        ours = set(added) - formats
+        if not failure.says("missing|must be (passed|sent|provided)|is required"):
+            for message in messages:
+                ours.update(*(self.vendor(message, each.vendor) for each in message.tool_calls))
+                ours.update(self.vendor(message, message.vendor))
+        spelled = {"stream_options": "stream_options|include_usage"}
+        named = {name for name in ours if refused and failure.says(rf"\b({spelled.get(name, re.escape(name))})\b")}
+        if not named and (refused or failure.says("response_format|json_schema|grammar")):
+            named = formats
+        return replace(self, unwanted=self.unwanted | {max(named, key=len)}) if named else None
+
+
+def _function_of(call: ToolCall) -> _Json:
+    return {"name": call.name, "arguments": _dumps(call.arguments)}
 
 
 class _ChatApi:
@@ -2078,17 +2168,20 @@ class _ChatApi:
     path, history = "/chat/completions", b'"messages":['
 
     @staticmethod
-    def settings(params: _Json, schema: _Json | None, stream: bool) -> tuple[_Json, _Json]:
-        """The user's parameters, and the fields that we add of our own accord."""
-        added: _Json = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        if schema:
-            named = {"name": "answer", "schema": schema}
-            added["response_format"] = {"type": "json_schema", "json_schema": named}
-        return params, added
+    def params(params: _Json) -> _Json:
+        return params
 
     @staticmethod
-    def tool(entry: _Json) -> _Json:
-        return entry
+    def additions(schema: _Json | None, stream: bool) -> _Json:
+        """The fields that we add of our own accord."""
+        added: _Json = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        if schema:
+            added["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        return added
+
+    @staticmethod
+    def tools(entries: Sequence[_Json], dialect: _Dialect) -> list[_Json]:
+        return list(entries)
 
     @staticmethod
     def items(message: Message, dialect: _Dialect) -> list[_Json]:
@@ -2103,7 +2196,7 @@ class _ChatApi:
                 {
                     "id": call.id,
                     "type": "function",
-                    "function": {"name": call.name, "arguments": _dumps(call.arguments)},
+                    "function": _function_of(call),
                     **dialect.vendor(message, call.vendor),
                 }
                 for call in message.tool_calls
@@ -2115,31 +2208,29 @@ class _ChatApi:
     @staticmethod
     def read(draft: _Draft, body: _Json, whole: bool) -> None:
         choices = body.get("choices")
-        if body.get("error") or (not choices and (whole or body.get("object") == "error")):
+        if body.get("error") or (not choices and (whole or "message" in body or "detail" in body)):
             raise _Failure(body)
-        if usage := body.get("usage"):
+        choice = choices[0] if choices else {}
+        if usage := body.get("usage") or choice.get("usage"):
             draft.add_usage(usage)
-        if not choices or (choice := choices[0]).get("index"):
+        if "error" in choice and choice["error"]:
+            raise _Failure(choice["error"])
+        if choice.get("index"):
             return
-        message = choice.get("delta")
-        if not message:
+        if not (message := choice.get("delta")):
             message, whole = (None if draft.text or draft.calls else choice.get("message")), True
         for name, value in message.items() if message else ():
-            if not value:
-                continue
-            if name == "content":
+            if name == "content" and value:
                 draft.add_text(value)
-            elif name in ("tool_calls", "function_call"):
+            elif name in ("tool_calls", "function_call") and value:
                 for fragment in value if isinstance(value, list) else [value]:
                     draft.add_call(fragment, whole)
-            elif name == "refusal":
+            elif name == "refusal" and value:
                 draft.add_text({"type": "refusal", "refusal": value})
-            elif name in _VENDOR_FIELDS:
-                draft.add_vendor(name, value)
+            elif name in _VENDOR_FIELDS and (value or (name, value) == ("reasoning_content", "")):
+                draft.add_vendor(name, value, whole)
         if finish := choice.get("finish_reason"):
-            if str(finish).lower() in _BROKEN_FINISHES:
-                raise _Failure(choice.get("error") or f"the generation ended with {finish!r}")
-            draft.finish = finish if draft.finish in (None, "stop", "tool_calls") else draft.finish
+            draft.add_finish(str(finish))
 
 
 class _ResponsesApi:
@@ -2148,22 +2239,24 @@ class _ResponsesApi:
     path, history = "/responses", b'"input":['
 
     @staticmethod
-    def settings(params: _Json, schema: _Json | None, stream: bool) -> tuple[_Json, _Json]:
+    def params(params: _Json) -> _Json:
         params = {"store": False, **params}
-        for name in ("max_tokens", "max_completion_tokens"):
-            if name in params:
-                params["max_output_tokens"] = params.pop(name)
+        for name in params.keys() & {"max_tokens", "max_completion_tokens"}:
+            params["max_output_tokens"] = params.pop(name)
         if "reasoning_effort" in params:
             params["reasoning"] = {**params.get("reasoning", {}), "effort": params.pop("reasoning_effort")}
-        added: _Json = {"include": ["reasoning.encrypted_content"], **({"stream": True} if stream else {})}
-        if schema:
-            form = {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}
-            added["text"] = {"format": form}
-        return params, added
+        return params
 
     @staticmethod
-    def tool(entry: _Json) -> _Json:
-        return {"type": "function", "strict": False, **entry["function"]}
+    def additions(schema: _Json | None, stream: bool) -> _Json:
+        added: _Json = {"include": ["reasoning.encrypted_content"], **({"stream": True} if stream else {})}
+        if schema:
+            added["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
+        return added
+
+    @staticmethod
+    def tools(entries: Sequence[_Json], dialect: _Dialect) -> list[_Json]:
+        return [{"type": "function", "strict": False, **entry["function"]} for entry in entries]
 
     @staticmethod
     def items(message: Message, dialect: _Dialect) -> list[_Json]:
@@ -2178,61 +2271,97 @@ class _ResponsesApi:
         if content or not message.tool_calls:
             items.append({"type": "message", "role": message.role, "content": content, **vendor})
         for call in message.tool_calls:
-            arguments = _dumps(call.arguments)
-            items.append({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments})
+            items += dialect.vendor(message, call.vendor).get("reasoning", ())
+            items.append({"type": "function_call", "call_id": call.id, **_function_of(call)})
         return items
 
     @classmethod
     def read(cls, draft: _Draft, body: _Json, whole: bool) -> None:
         kind = body.get("type")
         if kind == "response.output_text.delta":
-            if draft.gate:
-                draft.gate.feed(body["delta"])
+            draft.add_text(body["delta"])
         elif kind == "response.output_item.done":
-            cls._read_item(draft, body["item"])
+            draft.items.append(body["item"])
         elif kind == "error" or body.get("error") or (whole and "output" not in body):
             raise _Failure(body)
         elif whole or kind in ("response.completed", "response.incomplete", "response.failed"):
             response = body.get("response", body)
-            if response.get("error") or response.get("status") in ("failed", "cancelled"):
-                raise _Failure(response.get("error") or f"the response is {response['status']}")
-            for item in () if draft.text or draft.calls else response.get("output") or ():
-                cls._read_item(draft, item)
+            status = response.get("status") or str(kind or "completed").removeprefix("response.")
+            if response.get("error") or status not in ("completed", "incomplete"):
+                raise _Failure(response.get("error") or f"the response is {status}")
+            # Only the items' own events are sure to hold the encrypted reasoning.
+            done = {item.get("id"): item for item in draft.items if item["type"] == "reasoning"}
+            output = max(
+                [done.get(item.get("id"), item) for item in response.get("output") or ()], draft.items, key=len
+            )
+            cls._read_items(draft, output)
             draft.add_usage(response.get("usage") or {})
-            draft.finish = "stop"
-            if response.get("status") == "incomplete" or kind == "response.incomplete":
-                reason = (response.get("incomplete_details") or {}).get("reason")
-                draft.finish = reason if reason in _FINISHES else "length"
+            draft.finish, draft.ended = "stop", True
+            if "incomplete" in (status, *(item.get("status") for item in output)):
+                draft.add_finish(f"incomplete: {response.get('incomplete_details')}")
 
     @staticmethod
-    def _read_item(draft: _Draft, item: _Json) -> None:
-        if item["type"] == "function_call":
-            function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            draft.add_call({"id": item.get("call_id"), "function": function}, whole=True)
-        elif item["type"] == "message":
-            if item.get("phase"):
-                if item["phase"] != draft.vendor.get("phase"):
-                    draft.text.clear()  # Commentary is no part of the answer.
-                draft.vendor["phase"] = item["phase"]
-            gate, draft.gate = draft.gate, None  # The deltas have been shown.
-            draft.add_text(item.get("content") or "")
-            draft.gate = gate
-        elif item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content"):
-            kept = draft.vendor.setdefault("reasoning", [])  # with the hosted tools' calls
-            if not any(each.get("id") == item.get("id") for each in kept):
+    def _read_items(draft: _Draft, items: list[_Json]) -> None:
+        """Reasoning, and the hosted tools' calls, are kept with what they came before."""
+        if any(item["type"] == "message" and item.get("content") for item in items):
+            draft.text.clear()
+        kept: list[_Json] = []
+        for item in items:
+            if item["type"] == "function_call":
+                function = {"name": item.get("name"), "arguments": item.get("arguments")}
+                draft.add_call({"id": item.get("call_id"), "function": function, "reasoning": kept}, whole=True)
+                kept = []
+            elif item["type"] == "message":
+                if item.get("phase") and item["phase"] != draft.vendor.setdefault("phase", item["phase"]):
+                    draft.text, draft.vendor["phase"] = [], item["phase"]  # Commentary is no part of the answer.
+                draft.add_text(item.get("content") or "", show=False)
+                if kept:
+                    draft.vendor["reasoning"], kept = [*draft.vendor.get("reasoning", ()), *kept], []
+            elif item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content"):
                 kept.append({key: value for key, value in item.items() if value is not None})
 
 
 _APIS: dict[str, type[_ChatApi] | type[_ResponsesApi]] = {"chat": _ChatApi, "responses": _ResponsesApi}
-_scan = json.JSONDecoder(strict=False).raw_decode
 
 
-def _encoded(holder: object, dialect: _Dialect, make: Callable[[], Sequence[_Json]]) -> bytes:
-    """The items that `make` gives as the inside of a JSON array, encoded once for each holder."""
-    memory = getattr(holder, "__dict__", {})
-    if (known := memory.get("_encoded")) is None or known[0] is not dialect:
-        known = memory["_encoded"] = dialect, _encode(make())[1:-1]
-    return typing.cast(bytes, known[1])
+def _read_stream(stream: Any, read: Callable[[_Draft, _Json, bool], None], draft: _Draft) -> None:
+    fields: dict[str, str] = {}
+    for data in _server_events(stream, fields):
+        if fields and (event := fields.get("event")) in ("error", "ping"):
+            if event == "error":
+                raise _Failure(_json_or_text(data))
+            continue
+        position = 0
+        while position < len(data) and not data.startswith("[DONE]", position):  # Blank lines can be missing.
+            body, position = _scan(data, position)
+            if body is not None:
+                read(draft, body, False)
+            while data[position : position + 1].isspace():
+                position += 1
+        if position < len(data) or draft.ended:
+            draft.finish = draft.finish or ("stop" if read is _ChatApi.read else None)
+            break
+    if "error" in fields:
+        raise _Failure(_json_or_text(fields["error"]))
+    if draft.finish is None:
+        raise _Failure("the stream ended before the reply did")
+
+
+def _read_response(response: HTTPResponse, read: Callable[[_Draft, _Json, bool], None], draft: _Draft) -> None:
+    """Read a reply as it comes: a server may stream or not, whatever it was asked."""
+    if response.status == 200 and "event-stream" in response.headers.get("Content-Type", ""):
+        return _read_stream(response, read, draft)
+    body = _json_or_text(data := _read_body(response))
+    if response.status != 200:
+        moved = response.getheader("Location")
+        told = f"it redirects to {moved}; make that the base URL" if moved else body
+        raise _Failure(told or response.reason, response.status, response.headers)
+    if isinstance(body, dict):
+        read(draft, body, True)
+    elif isinstance(body, str) and body.startswith(("data:", "event:", ":")):
+        _read_stream(io.BytesIO(data), read, draft)
+    else:
+        raise _Failure(body or "the reply is empty")
 
 
 def _merged(messages: Sequence[Message], roles: tuple[str, ...]) -> Iterator[Message]:
@@ -2243,6 +2372,16 @@ def _merged(messages: Sequence[Message], roles: tuple[str, ...]) -> Iterator[Mes
             images = [image for each in alike for image in each.images]
             alike = [Message(role, "\n\n".join(each.content or "" for each in alike), images=images)]
         yield from alike
+
+
+def _with_additions(params: _Json, added: _Json) -> _Json:
+    """The user's parameters, and beside them what we add; for `include` and `text`, within them."""
+    settings = {**added, **params}
+    if "include" in added and "include" in params:
+        settings["include"] = list(dict.fromkeys([*params["include"], *added["include"]]))
+    if "text" in added and "text" in params:
+        settings["text"] = {**added["text"], **params["text"]}
+    return settings
 
 
 def _ignore(*args: object) -> None:
@@ -2281,6 +2420,7 @@ class OpenAIModel:
         login = {"Authorization": f"Bearer {key}"} if key else {}
         self._headers = _checked_headers({"Content-Type": "application/json", **login, **(headers or {})})
         self._may_switch = api is None
+        self.__setstate__({})
         api = api or ("responses" if self._is_openai() else "chat")
         if api not in _APIS:
             raise ConfigError(_unknown("api", api, _APIS))
@@ -2301,7 +2441,7 @@ class OpenAIModel:
 
     def __setstate__(self, state: _Json) -> None:
         vars(self).update(state)
-        _checked_headers(self._headers)  # This process must mask the key too.
+        _keep_secrets({**self._headers, **dict(parse_qsl(self._query))})
 
     @property
     def api(self) -> str:
@@ -2328,25 +2468,28 @@ class OpenAIModel:
         on_retry: Callable[[str, float], None] = _ignore,
     ) -> AssistantReply:
         """One whole reply, streamed to `on_text` if given. After `on_retry`, the text starts anew."""
-        if "Authorization" not in self._headers and self.api == "responses":
-            self._require_server()
         dialect, attempt = self._dialect, 0
+        if dialect.api == "responses":
+            self._require_server()
         while True:
             # Beside tools, a response format makes servers skip the tools and invent values.
-            params, added = _APIS[dialect.api].settings(self.params, None if tools else schema, bool(on_text))
-            unwanted = dialect.unwanted | {"stream_options"} if "stream" in dialect.unwanted else dialect.unwanted
-            added = {k: v for k, v in added.items() if k not in unwanted and k not in params}
-            body = self._body(dialect, {**params, **added}, messages, tools)
+            added = dialect.additions(None if tools else schema, bool(on_text))
+            settings = _with_additions(_APIS[dialect.api].params(self.params), added)
             draft = _Draft(tools, _Gate(on_text) if on_text else None)
             try:
-                self._fetch(dialect, body, draft)
+                self._fetch(dialect, self._body(dialect, settings, messages, tools), draft)
+                break
             except _Failure as failure:
-                wait: float | None = 0
-                if failure.is_overflow():
+                if failure.is_overflow:
                     if draft.gate and draft.gate.shown:
                         on_retry(failure.message, 0)
                     raise ContextOverflow(_brief(failure.message, 500)) from None
-                if better := self._adapted(dialect, failure, added, messages):
+                wait: float | None = 0
+                if self._may_switch and dialect.api == "chat" and failure.says("v1/responses|responses api"):
+                    dialect = _Dialect("responses", dialect.server)
+                elif better := dialect.adapted(
+                    failure, [k for k in added if settings[k] != self.params.get(k)], messages
+                ):
                     dialect = better
                 else:
                     wait, attempt = failure.wait(attempt), attempt + 1
@@ -2354,29 +2497,25 @@ class OpenAIModel:
                     raise self._error(failure) from None
                 on_retry(_brief(failure.message, 200), round(wait, 2))
                 _sleep(wait)
-                continue
-            self._dialect = dialect
-            if dialect.api == "responses" and draft.usage.completion_tokens >= params.get(
-                "max_output_tokens", math.inf
-            ):
-                draft.finish = "length"  # llama.cpp calls cut output completed.
-            reply = draft.reply(f"{dialect.api} {dialect.origin}")
-            if draft.gate:
-                draft.gate.finish(reply.content or "", on_retry)
-            return reply
+        self._dialect = dialect
+        if draft.usage.completion_tokens >= settings.get("max_output_tokens", math.inf):
+            draft.finish = "length"  # llama.cpp calls a cut response completed.
+        reply = draft.reply(dialect.origin)
+        if draft.gate:
+            draft.gate.finish(reply.content or "", on_retry)
+        return reply
 
     def _body(self, dialect: _Dialect, settings: _Json, messages: Sequence[Message], tools: Sequence[_Json]) -> bytes:
         api = _APIS[dialect.api]
         if dialect.alternate or (len(messages) > 1 and messages[1].role == "system"):
             messages = list(_merged(messages, ("system", "user") if dialect.alternate else ("system",)))
-        history = []
-        for message in messages:  # The hot path of a long run: no call for a message seen before.
-            known = message.__dict__.get("_encoded")
-            if known and known[0] is dialect:
-                history.append(known[1])
-            else:
-                history.append(_encoded(message, dialect, functools.partial(api.items, message, dialect)))
-        offered = [_encoded(tools, dialect, lambda: list(map(api.tool, tools)))] if tools else []
+        history = [  # The hot path of a long run: no call for a message that was sent before.
+            known[1]
+            if (known := each.__dict__.get("_encoded")) and known[0] is dialect
+            else dialect.encoded(each, api.items)
+            for each in messages
+        ]
+        offered = [dialect.encoded(tools, api.tools)] if tools else []
         offered += map(_encode, self.hosted_tools)
         if not offered:
             settings = {k: v for k, v in settings.items() if k not in ("tool_choice", "parallel_tool_calls")}
@@ -2386,82 +2525,21 @@ class OpenAIModel:
 
     def _fetch(self, dialect: _Dialect, body: bytes, draft: _Draft) -> None:
         api = _APIS[dialect.api]
-        url = self.base_url + api.path + (f"?{self._query}" if self._query else "")
+        url = self.base_url + api.path
         if _log.isEnabledFor(logging.DEBUG):
-            _log.debug("POST %s %s", self.base_url + api.path, _mask(body.decode()))
+            _log.debug("POST %s %s", url, _mask(body.decode()))
         try:
-            with self._http.request("POST", url, body, self._headers) as response:
-                if response.status == 200 and "event-stream" in response.headers.get("Content-Type", ""):
-                    return self._read_stream(api.read, response, draft)
-                data = _read_body(response)
-            if response.status != 200:
-                moved = response.getheader("Location")
-                told = f"it redirects to {moved}; make that the base URL" if moved else _json_or_text(data)
-                raise _Failure(told or response.reason, response.status, response.headers)
-            if data.lstrip().startswith((b"data:", b"event:", b":")):
-                return self._read_stream(api.read, io.BytesIO(data), draft)
-            if not isinstance(whole := _json_or_text(data), dict):
-                raise _Failure(whole or "the reply is empty")
-            api.read(draft, whole, True)
+            with self._http.request(
+                "POST", f"{url}?{self._query}" if self._query else url, body, self._headers
+            ) as response:
+                _read_response(response, api.read, draft)
         except OSError as error:
             if draft.finish is None:  # Else all that was lost is the stream's farewell.
-                raise self._unreachable(error) from None
+                kind = type(error).__name__
+                advice = {"x-should-retry": "false"} if kind == "SSLCertVerificationError" else {}
+                raise _Failure({"type": kind, "message": str(error) or kind}, None, advice) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise _Failure(f"the reply can't be read: {_explain(error)}") from None
-
-    @staticmethod
-    def _read_stream(read: Callable[[_Draft, _Json, bool], None], stream: Any, draft: _Draft) -> None:
-        fields: dict[str, str] = {}
-        done = False
-        for data in _server_events(stream, fields):
-            if done := data == "[DONE]":
-                break
-            if fields and fields.get("event") == "error":
-                raise _Failure(_json_or_text(data))
-            body, end = _scan(data)
-            read(draft, body, False)
-            while end < len(data):  # events with no blank line between them
-                if done := (data := data[end:].lstrip()) == "[DONE]":
-                    break
-                body, end = _scan(data)
-                read(draft, body, False)
-        if "error" in fields:
-            raise _Failure(_json_or_text(fields["error"]))
-        if draft.finish is None and not (done and read is _ChatApi.read):
-            raise _Failure("the stream ended before the reply did")
-
-    def _unreachable(self, error: OSError) -> Exception:
-        kind = type(error).__name__
-        if kind == "SSLCertVerificationError":
-            refusal = ModelError(
-                f"{self.base_url}: {error}. If you trust its issuer, name that certificate in SSL_CERT_FILE."
-            )
-            refusal.lasting = True
-            return refusal
-        failure = _Failure(_explain(error))
-        failure.codes.append("unreachable" if kind in ("ConnectionRefusedError", "gaierror") else kind)
-        return failure
-
-    def _adapted(
-        self, dialect: _Dialect, failure: _Failure, added: _Json, messages: Sequence[Message]
-    ) -> _Dialect | None:
-        """What the server asks us to change, if that is ours to change."""
-        if not dialect.alternate and failure.says("roles must alternate"):
-            return replace(dialect, alternate=True)
-        if self._may_switch and dialect.api == "chat" and failure.says("v1/responses|responses api"):
-            return _Dialect("responses", dialect.origin)
-        refused = failure.status in (400, 422)
-        ours = [name for name in added if name != "text"]
-        if not failure.says(r"missing|must be (passed|sent|provided)|is required"):
-            for message in messages:
-                for fields in (message.vendor, *(call.vendor for call in message.tool_calls)):
-                    ours += dialect.vendor(message, fields)
-        named = [name for name in ours if refused and failure.says(rf"\b{re.escape(name)}\b")]
-        if "stream_options" in added and refused and failure.says("include_usage"):
-            named = ["stream_options"]
-        if not named and (refused or failure.says("response_format|json_schema|grammar")):
-            named = [name for name in ("response_format", "text") if name in added]
-        return replace(dialect, unwanted=dialect.unwanted | {max(named, key=len)}) if named else None
 
     def _error(self, failure: _Failure) -> ModelError:
         cure = ""
@@ -2475,22 +2553,18 @@ class OpenAIModel:
             )
         elif failure.status == 401 or (failure.status == 403 and failure.says("key|auth")):
             cure = "Check the key: OPENAI_API_KEY, or the variable that api_key_env names."
-        elif failure.status in (404, 405) or "unreachable" in failure.codes:
+        elif failure.status in (404, 405) or failure.codes[:1] in (["ConnectionRefusedError"], ["gaierror"]):
             cure = "Check that the server runs, and the base URL: it usually ends in /v1."
+        elif "SSLCertVerificationError" in failure.codes:
+            cure = "If you trust its issuer, name that certificate in SSL_CERT_FILE."
         elif failure.status == 402 or "insufficient_quota" in failure.codes:
             cure = "Waiting won't help: check the account's credit."
         status = f" answered {failure.status}" if failure.status else ""
-        error = ModelError(f"{self.base_url}{status}: {_brief(failure.message, 600).rstrip('.')}. {cure}".strip())
+        key = self._headers.get("Authorization", "").removeprefix("Bearer ")  # even one too plain to mask elsewhere
+        said = _brief(_mask(failure.message, [key] * (len(key) > 5)), 600).rstrip(".")
+        error = ModelError(f"{self.base_url}{status}: {said}. {cure}".strip())
         error.status, error.lasting = failure.status, bool(cure)
         return error
-
-
-def _json_or_text(data: bytes | str) -> Any:
-    text = (data if isinstance(data, str) else data.decode("utf-8-sig", "replace")).strip()
-    try:
-        return _scan(text)[0] if text.startswith(("{", "[")) else text
-    except (ValueError, RecursionError):
-        return text
 
 
 # == 7. The loop ==================================================================================
@@ -2656,10 +2730,14 @@ class _Output:
             raise _Invalid(("", reply.tool_calls[0].error))
         value = reply.tool_calls[0].arguments if reply.tool_calls else self._json_in(reply.content or "")
         if self.wrapped and isinstance(value, dict) and list(value) == ["value"]:
-            with suppress(_Invalid):
-                return _validate(self.schema, value)
             value = value["value"]
-        return _validate(self.schema, value)
+        value = _validate(self.schema, value)
+        # Converting one part can break a rule on the whole, such as uniqueItems.
+        return (
+            value
+            if isinstance(self.schema, _Schema)
+            else _Validator(self.schema, convert=False).check(self.schema, value)
+        )
 
     def _json_in(self, text: str) -> Any:
         try:
@@ -2683,7 +2761,9 @@ def _image_url(image: Any) -> str:
 
     if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
         return image
-    label = "given as bytes" if isinstance(image, bytes) else image
+    if not isinstance(image, str | bytes | PurePath):
+        raise ConfigError(f"an image must be a path, a URL or bytes, not {_brief(repr(image))}.")
+    label = "given as bytes" if isinstance(image, bytes) else _brief(str(image), 300)
     try:
         with io.BytesIO(image) if isinstance(image, bytes) else Path(image).expanduser().open("rb") as file:
             data = file.read(_MAX_IMAGE + 1)
@@ -2722,12 +2802,21 @@ def _size(messages: Iterable[Message]) -> int:
     return size
 
 
-def _shortened(message: Message, length: int) -> Message:
-    text = message.content or ""
-    if message.role != "tool" or len(text) <= length + 100:
-        return message
-    head, tail = text[: length * 3 // 4], text[len(text) - length // 4 :]
-    return replace(message, content=f"{head}\n[... shortened to fit the context ...]\n{tail}")
+def _shortened(value: Any, length: int) -> Any:
+    """A tool's result, or the long texts among a call's arguments, cut to about `length`."""
+    if isinstance(value, Message):
+        calls = [replace(call, arguments=_shortened(call.arguments, length)) for call in value.tool_calls]
+        content = _shortened(value.content, length) if value.role == "tool" else value.content
+        return (
+            value
+            if (content, calls) == (value.content, list(value.tool_calls))
+            else replace(value, content=content, tool_calls=calls)
+        )
+    if isinstance(value, dict):
+        return {key: _shortened(each, length) for key, each in value.items()}
+    if not isinstance(value, str) or len(value) <= length + 100:
+        return value
+    return f"{value[: length * 3 // 4]}\n[... shortened to fit the context ...]\n{value[len(value) - length // 4 :]}"
 
 
 def _with_room(view: list[Message], task: Message, total: int) -> list[Message]:
@@ -2865,7 +2954,10 @@ class _CutDetector:
         if self.grew and self.tokens and size >= self.size + 200 and tokens <= self.tokens:
             self.ceiling = tokens if tokens == self.tokens else -1
             return True
-        if tokens > self.tokens or size < self.size:
+        counts = 0 < self.size <= 8 * self.tokens and tokens >= 1000  # like a real tokenizer, in a real window
+        if counts and size - self.size > max(10_000, 24 * (tokens - self.tokens)):  # It leapt far past the cut.
+            self.ceiling = tokens
+        elif tokens > self.tokens or size < self.size:
             self.grew |= 0 < self.tokens < tokens and size > self.size
             self.size, self.tokens = size, tokens
         return tokens == self.ceiling
@@ -3231,7 +3323,9 @@ class _Run(_Transcript):
     def finish_call(self, call: ToolCall, content: str, seconds: float) -> None:
         content = _mask(content, self.runner._secrets)
         with self.lock:
-            self.repeats[key := hash((call.name, str(call.arguments), content))] += 1
+            self.repeats[
+                key := hash((call.name, str(sorted(call.arguments.items(), key=operator.itemgetter(0))), content))
+            ] += 1
             if self.repeats[key] >= 3:
                 content += (
                     f"\n\n[You have repeated this same call {self.repeats[key]} times, with the "
@@ -4477,9 +4571,7 @@ class _StdioLink(_Link):
         super().__init__(server)
         env = {name: os.environ[name] for name in _INHERITED.split() if not os.environ.get(name, "()").startswith("()")}
         env.update({name: str(value) for name, value in (self.params.get("env") or {}).items()})
-        _keys.update(
-            v for name, v in env.items() if re.search(_SECRET_NAME, name) and _is_maskable(v) and not os.path.exists(v)
-        )
+        _keep_secrets(env)
         command = str(self.params["command"])
         program = command if os.path.dirname(command) else shutil.which(command, path=env.get("PATH"))
         argv = [program or command, *map(str, self.params.get("args") or ())]
@@ -5742,7 +5834,7 @@ class Journal:
         with _locked(f"{self._locks}/set-up", 60), ExitStack() as on_failure:
             if not self.path.exists():  # Closing a file that SQLite has open would drop its locks.
                 self.path.touch(0o600)
-            connection = sqlite3.connect(self.path, 60, isolation_level=None, check_same_thread=False)
+            connection = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
             on_failure.callback(connection.close)
             version, application, tables = connection.execute(
                 "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
