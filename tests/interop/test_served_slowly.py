@@ -1,0 +1,114 @@
+"""What the server does only after seconds: keep-alives, clients that leave or dawdle, a busy stop."""
+
+import select
+import socket
+import time
+
+import pytest
+from served import PATIENCE, Gate, Project, events_in, running
+
+from support import calls
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running(tmp_path_factory.mktemp("slowly")) as server:
+        yield server
+
+
+def chat(agent, prompt, streamed):
+    return {"model": agent, "messages": [{"role": "user", "content": prompt}], "stream": streamed}
+
+
+def test_an_agent_with_tools_sends_keep_alives_and_then_its_answer(server):
+    prompt = server.project.script(gate := Gate())
+
+    with server.open("POST", CHAT, chat("Worker", prompt, True)) as response:
+        assert any(line.startswith(b":") for line in response)
+        gate.open()
+        assert next(events_in(response))["choices"][0]["delta"] == {"content": "released"}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_chat_is_cancelled_when_its_client_leaves(server, streamed):
+    prompt = server.project.script(gate := Gate())
+
+    with server.send("POST", CHAT, chat("Worker", prompt, streamed)):
+        gate.reached()
+
+    assert server.ended(server.run_of(prompt)["run_id"])["status"] == "cancelled"
+
+
+def test_a_job_goes_on_when_the_client_that_waits_for_it_leaves(server):
+    prompt = server.project.script(gate := Gate())
+    with server.send("POST", "/Plain/run", {"prompt": prompt, "wait": True}):
+        gate.reached()
+
+    time.sleep(2)  # Long enough for a chat to be cancelled.
+    gate.open()
+
+    assert server.ended(server.run_of(prompt)["run_id"])["status"] == "completed"
+
+
+def test_a_client_that_trickles_is_dropped_but_not_one_that_waits(server):
+    prompt = server.project.script(gate := Gate())
+    with (
+        server.send("POST", "/Plain/run", {"prompt": prompt, "wait": True}) as waiting,
+        socket.create_connection(("127.0.0.1", server.port)) as slow,
+    ):
+        gate.reached()
+        slow.sendall(b"POST /Plain/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n")
+        for _ in range(8):
+            if dropped := select.select([slow], [], [], 7)[0]:
+                break
+            slow.sendall(b" ")
+            assert server.get("/health").status == 200
+        gate.open()
+
+        assert dropped and b"released" in waiting.getresponse().read()
+
+
+def test_sigterm_interrupts_a_busy_run_and_the_next_server_finishes_it(tmp_path):
+    with Project(tmp_path) as project:
+        old = project.serve("--workers", 1)
+        prompt = project.script(calls(("note", {"text": "once"})), gate := Gate())
+        ids = [old.start("Worker", prompt), old.start("Plain", "Hello")]
+        gate.reached()
+
+        old.process.terminate()
+        assert (old.process.wait(PATIENCE), "Traceback" in old.log.read_text()) == (0, False)
+        gate.open()
+        new = project.serve()
+
+        assert [new.ended(each)["output"] for each in ids] == ["released", "heard: Hello"]
+        assert project.notes() == ["once"]
+
+
+def test_sigterm_tells_a_client_whose_job_is_still_queued_which_run_it_is(tmp_path):
+    with Project(tmp_path) as project:
+        server = project.serve("--workers", 1)
+        server.start("Plain", project.script(Gate()))
+        with server.send("POST", "/Plain/run", {"prompt": "queued", "wait": True}) as waiting:
+            run_id = server.run_of("queued")["run_id"]
+
+            server.process.terminate()
+
+            assert run_id.encode() in waiting.getresponse().read()
+
+
+def test_a_chat_that_a_kill_cut_off_is_not_done_behind_its_clients_back(tmp_path):
+    """Its client got an error and no run id, and asks again: the tools would act twice."""
+    with Project(tmp_path) as project:
+        old = project.serve()
+        prompt = project.script(gate := Gate(calls(("note", {"text": "unwanted"}))), "done")
+        with old.send("POST", CHAT, chat("Worker", prompt, False)):
+            gate.reached()
+            old.kill()
+        gate.open()
+
+        new = project.serve()
+
+        assert new.ended(new.run_of(prompt)["run_id"])["status"] != "completed"
+        assert project.notes() == []
