@@ -1,13 +1,15 @@
 """The agents and servers that come with the project."""
 
 import json
+import pickle
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from prometheus import ScriptedModel, ToolCall, load_agents
+from prometheus import EchoModel, ScriptedModel, ToolCall, load_agents
 from support import REPO, calls, cli, write_agent
 
 REVIEW = {
@@ -74,3 +76,12 @@ def test_check_passes_on_the_examples():
     assert (done.returncode, done.stderr) == (0, "")
     assert re.findall(r"(?m)^ok +agent (\w+)", done.stdout) == ["EchoAgent", "Planner", "Reviewer"]
     assert len(re.findall("(?m)^ok +server", done.stdout)) == 3
+
+
+def test_a_loaded_agent_can_be_sent_to_another_process():
+    runner = load_agents(REPO, model=EchoModel())["EchoAgent"]
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).run('hi').output.content)"
+
+    done = subprocess.run([sys.executable, "-c", program], input=pickle.dumps(runner), capture_output=True, cwd=REPO)
+
+    assert (done.stdout.strip(), done.stderr) == (b"hi", b"")
