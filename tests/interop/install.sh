@@ -20,7 +20,7 @@ part() {
 
 from_pypi() {
     python3 -m venv "$1"
-    "$1/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "${@:2}"
+    "$1/bin/python" -m pip install -qq --disable-pip-version-check --no-compile "${@:2}"
 }
 
 from_conda() {
@@ -57,7 +57,15 @@ install_chromium() {
     "${as_root[@]}" apt-get install -qq --yes --no-install-recommends chromium >/dev/null
 }
 
-(($#)) || set -- venv mcp1 npm poetry chromium
+install_llama() {
+    part llama/server from_conda 'llama.cpp=9222=cpu*'
+    [[ -f $cache/llama/model.gguf ]] && return
+    part llama/converter from_pypi gguf==0.19.0 huggingface_hub==2.9.0 safetensors==0.8.0
+    HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1 \
+        "$cache/llama/converter/bin/python" "$here/llama_model.py" "$cache/llama"
+}
+
+(($#)) || set -- venv mcp1 npm poetry chromium llama
 for name; do
     "install_$name"
 done

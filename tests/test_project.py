@@ -1,0 +1,278 @@
+"""The project keeps its shape: one ordered file that needs nothing, and a manual whose examples work."""
+
+import ast
+import bisect
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import prometheus
+from support import REPO, SCRIPT, calls
+
+SOURCE = SCRIPT.read_text(encoding="utf-8")
+README = (REPO / "README.md").read_text(encoding="utf-8")
+PYPROJECT = (REPO / "pyproject.toml").read_text(encoding="utf-8")
+BANNER = re.compile(r"# == (\d+)\. (.+?) =+")
+POSIX_ONLY = "fcntl grp pty pwd readline resource syslog termios tty".split()
+COSTLY = "argparse asyncio ctypes email http.client http.server socket sqlite3 ssl subprocess urllib.request".split()
+
+
+@pytest.fixture(scope="module")
+def tree():
+    return ast.parse(SOURCE)
+
+
+def python(*args):
+    """What an interpreter prints that sees only the standard library and the current folder."""
+    done = subprocess.run([sys.executable, "-E", "-S", *args], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def examples(language):
+    found = re.findall(rf"^```{language}\n(.*?)^```$", README, re.DOTALL | re.MULTILINE)
+    assert found, f"the README has no {language} example"
+    return [pytest.param(text, id=str(number)) for number, text in enumerate(found, 1)]
+
+
+def walk_code(node):
+    """Like `ast.walk`, without annotations."""
+    yield node
+    for name, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST) and name not in ("annotation", "returns"):
+                yield from walk_code(child)
+
+
+def bound_by(statement):
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {statement.name}
+    if isinstance(statement, ast.Assign | ast.AnnAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        return {node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)}
+    return set()
+
+
+def used_too_early(source, tree):
+    """The names that a section takes from a later one."""
+    starts = [number for number, line in enumerate(source.splitlines(), 1) if BANNER.fullmatch(line)]
+    home = {name: bisect.bisect(starts, each.lineno) for each in reversed(tree.body) for name in bound_by(each)}
+    early = []
+    for statement in tree.body:
+        nodes = list(walk_code(statement))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        local = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        local |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        local -= {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        section = bisect.bisect(starts, statement.lineno)
+        early += [(node.lineno, node.id) for node in names if node.id not in local and home.get(node.id, 0) > section]
+    return early
+
+
+def imported_by(node):
+    if isinstance(node, ast.Import):
+        return {alias.name.partition(".")[0] for alias in node.names}
+    if isinstance(node, ast.ImportFrom):
+        return {"." if node.level else node.module.partition(".")[0]}
+    return set()
+
+
+def unguarded_imports(node):
+    """Modules imported outside any branch on the platform, and any block that expects an ImportError."""
+    guards = []
+    if isinstance(node, ast.If):
+        guards = [node.test]
+    elif isinstance(node, ast.With):
+        guards = node.items
+    elif isinstance(node, ast.Try):
+        guards = [handler.type for handler in node.handlers if handler.type]
+    if any(re.search(r"sys\.platform|os\.name|ImportError", ast.unparse(guard)) for guard in guards):
+        return set()
+    return imported_by(node).union(*map(unguarded_imports, ast.iter_child_nodes(node)))
+
+
+def test_each_section_uses_only_those_above_it(tree):
+    assert used_too_early(SOURCE, tree) == []
+
+
+def test_the_order_check_notices_a_later_name_except_in_annotations():
+    source = "# == 1. A ==\ndef early(x: Late) -> Late:\n    return Late()\n# == 2. B ==\nclass Late: early\n"
+
+    assert used_too_early(source, ast.parse(source)) == [(3, "Late")]
+
+
+def test_the_contents_match_the_banners(tree):
+    banners = [BANNER.fullmatch(line).groups() for line in SOURCE.splitlines() if line.startswith("# == ")]
+
+    assert re.findall(r"^ *(\d+)\. (.+)$", ast.get_docstring(tree), re.MULTILINE) == banners
+    assert banners and [int(number) for number, _ in banners] == list(range(1, len(banners) + 1))
+
+
+def test_only_the_standard_library_is_imported(tree):
+    modules = {module for node in ast.walk(tree) for module in imported_by(node)}
+
+    assert "json" in modules
+    assert modules - sys.stdlib_module_names == set()
+    assert "\ndependencies = []\n" in PYPROJECT
+
+
+def test_all_lists_exactly_the_public_names(tree):
+    public = {name for statement in tree.body for name in bound_by(statement) if not name.startswith("_")}
+
+    assert sorted(prometheus.__all__) == sorted(public)
+
+
+def test_posix_only_imports_are_guarded(tree):
+    assert unguarded_imports(tree).intersection(POSIX_ONLY) == set()
+
+
+@pytest.fixture
+def vendored(tmp_path):
+    """A copy of the file that imports as `app.vendor.agent`."""
+    folder = tmp_path / "app" / "vendor"
+    folder.mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").touch()
+    shutil.copy(SCRIPT, folder / "agent.py")
+
+
+WITHOUT_POSIX = f"""
+import os, signal, sys
+sys.modules.update(dict.fromkeys({POSIX_ONLY}))
+for name in "chown fchown fork getuid geteuid killpg register_at_fork setsid uname O_NOFOLLOW O_NONBLOCK".split():
+    delattr(os, name)
+del signal.SIGKILL, signal.SIGHUP, signal.SIGPIPE
+os.environ["PROMETHEUS_SANDBOX"] = "off"
+
+from app.vendor.agent import *
+
+steps = [
+    ToolCall("write_file", dict(path="note", content="cold")),
+    ToolCall("edit_file", dict(path="note", old="cold", new="warm")),
+    ToolCall("read_file", dict(path="note")),
+]
+print(AgentRunner(ScriptedModel([*steps, "done"]), builtin_tools(".")).run("go").messages[-2].content)
+"""
+
+
+def test_a_run_edits_files_without_what_windows_lacks(vendored):
+    assert "warm" in python("-c", WITHOUT_POSIX)
+
+
+IMPORTING = """
+import json, os, sys, threading
+effects = []
+
+def watch(event, args):
+    writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+    if writes or event in ("os.mkdir", "os.putenv", "os.system") or event.startswith(("socket.", "subprocess.")):
+        effects.append(repr((event, args)))
+
+sys.addaudithook(watch)
+import app.vendor.agent
+print(json.dumps([effects, threading.active_count(), list(sys.modules)]))
+"""
+
+
+def test_importing_starts_nothing_writes_nothing_and_skips_costly_modules(vendored):
+    effects, threads, modules = json.loads(python("-B", "-c", IMPORTING))
+
+    assert (effects, threads) == ([], 1)
+    assert set(modules).intersection(COSTLY) == set()
+
+
+APPLICATION = """
+import pickle, sys
+from dataclasses import dataclass
+from app.vendor import agent
+
+@dataclass
+class Heat:
+    degrees: int
+
+@agent.tool
+def double(n: int) -> int:
+    "Double a number."
+    return 2 * n
+
+runner = pickle.loads(pickle.dumps(agent.AgentRunner(agent.EchoModel(), [double])))
+print(runner.run("pickled").output)
+
+model = agent.ScriptedModel([agent.ToolCall("double", {"n": "21"}), '{"degrees": 42}'])
+result = agent.AgentRunner(model, [double], output_type=Heat).run("go")
+print(result.output, model.requests[1].messages[-1].content, "prometheus" in sys.modules)
+"""
+
+
+def test_it_can_be_vendored_under_another_name_inside_a_package(vendored):
+    assert python("-c", APPLICATION).splitlines() == ["pickled", "Heat(degrees=42) 42 False"]
+
+
+def test_a_vendored_copy_serves_tool_files_that_import_prometheus(vendored, tmp_path):
+    for folder in ("agents_config", "mcp_servers"):
+        shutil.copytree(REPO / folder, tmp_path / folder)
+    (tmp_path / "agents_config" / "EchoAgent" / "config.json").write_text(
+        json.dumps({"name": "EchoAgent", "prompt_file": "prompt.md", "tools": ["calendar_tools"]})
+    )
+
+    assert python("-m", "app.vendor.agent", "run", "EchoAgent", "hi", "--model", "echo") == "hi\n"
+
+
+def test_the_file_copied_alone_under_any_name_does_a_task_with_tools(serve, tmp_path):
+    shutil.copy(SCRIPT, tmp_path / "my runner-2.py")
+    (tmp_path / "note").write_text("the fire is lit")
+    serve(calls(("read_file", {"path": "note"})), lambda request: request["messages"][-1]["content"])
+
+    assert "the fire is lit" in python("my runner-2.py", "run", "--model-name", "any", "read the note")
+
+
+def test_the_top_level_holds_only_the_product_its_examples_and_its_tests():
+    ignored = {line.rstrip("/") for line in (REPO / ".gitignore").read_text().splitlines()}
+    found = {name for name in os.listdir(REPO) if not name.startswith(".")} - ignored
+
+    assert found == set("prometheus.py README.md LICENSE pyproject.toml agents_config mcp_servers tests".split())
+
+
+def test_the_package_has_the_version_of_the_file():
+    assert re.findall(r'^version = "(.+)"$', PYPROJECT, re.MULTILINE) == [prometheus.__version__]
+
+
+@pytest.mark.parametrize("example", examples("python"))
+def test_the_readme_s_python_examples_run(example):
+    shutil.copy(SCRIPT, ".")
+
+    assert python("-c", f"{example}\nprint('reached the end')").endswith("reached the end\n")
+
+
+@pytest.mark.parametrize("example", examples("console"))
+def test_the_readme_s_commands_print_what_it_shows(example):
+    shutil.copy(SCRIPT, ".")
+    for folder in ("agents_config", "mcp_servers"):
+        shutil.copytree(REPO / folder, folder)
+    before, *steps = re.split(r"^\$ ", example, flags=re.MULTILINE)
+
+    assert steps and not before
+    for command, _, shown in (step.partition("\n") for step in steps):
+        program, *args = shlex.split(command)
+        assert program == "python"
+        assert python(*args) == shown
+
+
+def test_the_manuals_link_to_files_that_exist():
+    pages = [REPO / "README.md", *REPO.glob("[a-z]*/**/README.md")]
+    links = [(page, to) for page in pages for to in re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8"))]
+
+    assert links
+    assert [(page, to) for page, to in links if not (page.parent / to).exists()] == []
+
+
+def test_ci_runs_the_readme_s_test_command_as_it_stands():
+    (command,) = (line for line in README.splitlines() if "install" in line and line.endswith("pytest"))
+
+    assert command in (REPO / ".ci" / "run").read_text().splitlines()
