@@ -150,6 +150,14 @@ def test_submit_does_not_silently_drop_a_flag_that_the_running_server_lacks(serv
     assert flags[0] in submit(server, "Plain", "Hello", *flags).stderr
 
 
+def test_an_agent_made_after_the_start_is_served_or_the_error_says_to_restart(server):
+    server.project.agent("Newcomer")
+
+    done = submit(server, "Newcomer", "Hello")
+
+    assert done.returncode == 0 or "restart" in done.stderr.lower()
+
+
 def test_submit_starts_a_server_that_outlives_it(project):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]

@@ -1,7 +1,9 @@
 """What the server does only after seconds: keep-alives, clients that leave or dawdle, a busy stop."""
 
+import json
 import select
 import socket
+import subprocess
 import time
 
 import pytest
@@ -112,3 +114,35 @@ def test_a_chat_that_a_kill_cut_off_is_not_done_behind_its_clients_back(tmp_path
 
         assert new.ended(new.run_of(prompt)["run_id"])["status"] != "completed"
         assert project.notes() == []
+
+
+def test_sigterm_leaves_no_stdio_call_queued_for_ever(tmp_path):
+    with Project(tmp_path) as project:
+        server, stdio = project.serve(), project.spawn("serve", "--stdio", "--workers", 1, stdin=subprocess.PIPE)
+        for id, prompt in enumerate((project.script(Gate()), "behind")):
+            params = {"name": "Plain", "arguments": {"inputs": prompt}}
+            message = {"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}
+            print(json.dumps(message), file=stdio.stdin, flush=True)
+            run_id = server.run_of(prompt)["run_id"]
+
+        stdio.terminate()
+
+        assert stdio.wait(PATIENCE) == 0
+        assert server.run(run_id)["status"] != "queued"
+
+
+def test_wait_never_answers_with_a_run_that_is_still_going(tmp_path):
+    """A second server on the project takes up what is queued at the first."""
+    with Project(tmp_path) as project:
+        first, busy, wanted = project.serve("--workers", 1), Gate(), Gate()
+        first.start("Plain", project.script(busy))
+        busy.reached()
+        with first.send("POST", "/Plain/run", {"prompt": (prompt := project.script(wanted)), "wait": True}) as waiting:
+            first.run_of(prompt)
+            project.serve()
+            busy.open()
+            wanted.reached()
+            select.select([waiting.sock], [], [], 2)
+            wanted.open()
+
+            assert json.load(waiting.getresponse())["status"] == "completed"
