@@ -249,7 +249,7 @@ def _text(value: Any) -> str:
     return _whole(data if isinstance(data, str) else _dumps(data))
 
 
-_SECRET_NAME = r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|(^|_)(PASS|PAT|AUTH|DSN))S?(_|$)"
+_SECRET_NAME = r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD|CREDENTIAL|(^|_)(PASS|PAT|AUTH|DSN))S?(_|$)"
 _keys: set[str] = set()  # that this process has handed to a server
 
 
@@ -271,16 +271,31 @@ def _secrets() -> dict[str, str]:
     for name, value in os.environ.items():
         if password := re.search(r"://[^/@:]*:([^/@]+)@", value):
             found[name] = password[1]
-        elif name.startswith("GIT_CONFIG_KEY_") or (os.path.isabs(value) and os.path.exists(value)):
-            continue
-        elif value in _keys or re.search(_SECRET_NAME, name):
-            found[name] = value.strip()
+        elif value in _keys or (re.search(_SECRET_NAME, name) and not name.startswith("GIT_CONFIG_KEY_")):
+            found.update({} if os.path.isabs(value) and os.path.exists(value) else {name: value.strip()})
     return found
+
+
+@functools.lru_cache(1)
+def _maskable_secrets(environment: object) -> list[str]:
+    return sorted(filter(_is_maskable, _secrets().values()), key=len, reverse=True)
 
 
 def _mask(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in (*secrets, *_keys):
         text = text.replace(secret, "[secret]")
+    return text
+
+
+def _mask_result(text: str) -> str:
+    """A tool's result without any of our secrets, also where clipping has left a long piece of one."""
+    environment = tuple(getattr(os.environ, "_data", os.environ).items())  # Undecoded, it is 50 times as quick.
+    text = _mask(text, secrets := _maskable_secrets(environment))
+    for secret in (*secrets, *_keys):
+        if secret[:12] in text or secret[-12:] in text:
+            text = _mask(
+                text, (piece for size in range(len(secret), 11, -1) for piece in (secret[:size], secret[-size:]))
+            )
     return text
 
 
@@ -1071,7 +1086,9 @@ def _bounded(schema: _Json, name: str, bound: Any) -> _Json:
     elif keyword := _BOUNDS[name].get(str(schema.get("type"))):
         schema[keyword] = bound
     elif schema.get("type") != "null":
-        raise ConfigError(f"the constraint {name}={bound!r} can't be enforced on this type")
+        raise ConfigError(
+            f"the constraint {name}={bound!r} can't be enforced on this type (if it is pydantic's, install pydantic)"
+        )
     return schema
 
 
@@ -2417,6 +2434,8 @@ class OpenAIModel:
         address, _, self._query = url.partition("?")
         self.base_url = address.rstrip("/").removesuffix(_ChatApi.path)
         key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
+        if not isinstance(headers or {}, Mapping):
+            raise ConfigError('headers must be an object, such as {"X-Name": "value"}.')
         login = {"Authorization": f"Bearer {key}"} if key else {}
         self._headers = _checked_headers({"Content-Type": "application/json", **login, **(headers or {})})
         self._may_switch = api is None
@@ -3321,7 +3340,7 @@ class _Run(_Transcript):
         self.finish_call(call, content, time.monotonic() - started)
 
     def finish_call(self, call: ToolCall, content: str, seconds: float) -> None:
-        content = _mask(content, self.runner._secrets)
+        content = _mask_result(content)
         with self.lock:
             self.repeats[
                 key := hash((call.name, str(sorted(call.arguments.items(), key=operator.itemgetter(0))), content))
@@ -3421,6 +3440,7 @@ class AgentRunner:
             )
         if journal is not None and not hasattr(journal, "_record"):
             raise ConfigError(f"journal must be a Journal: pass Journal({str(journal)!r}).")
+        self.files: object = None  # that a folder's agent is made of; first, to be unpickled first
         self.model, self.tools, self.system_prompt = model, ToolRegistry(tools), system_prompt
         self.max_turns: int = _positive("max_turns", max_turns or 0)
         self.token_budget: int | None = _positive("token_budget", token_budget)
@@ -3436,7 +3456,6 @@ class AgentRunner:
         self._output = None if wanted in (None, str) else _Output(wanted)
         if self._output and _FINAL_ANSWER in self.tools._tools:
             raise ConfigError(f"a typed answer needs the name {_FINAL_ANSWER!r}. Rename that tool.")
-        self._secrets = sorted(filter(_is_maskable, _secrets().values()), key=len, reverse=True)
         self._known: tuple[Any, dict[str, Tool], _Offer] | None = None
         if not self.tools._servers:
             self._toolset()
@@ -3574,7 +3593,7 @@ class AgentRunner:
             final = [self._output.tool] if self._output and self._has_tools() else []
             tools = self.tools._named(served, [each.name for each in final])
             guarded = self._guarded(tools, served)
-            tools = {k: replace(v, needs_approval=True) if k in guarded else v for k, v in tools.items()}
+            tools = {name: _always_asking(each) if name in guarded else each for name, each in tools.items()}
             tools.update((each.name, each) for each in final)
             self._known = state, tools, _Offer(tools.values())
         return self._known[1:]
@@ -3593,6 +3612,17 @@ class AgentRunner:
         return {name for label, name in labels if label in wanted}
 
 
+def _always_asking(guarded: Tool) -> Tool:
+    """The tool with approval for every call. A call that needs it anyway still says why."""
+    own = guarded.needs_approval
+    return replace(
+        guarded,
+        needs_approval=lambda arguments: (
+            f"--yes, with {why}," if callable(own) and (why := own(arguments)) else "--yes"
+        ),
+    )
+
+
 def _failed(error: Exception) -> RunResult:
     return getattr(error, "result", None) or RunResult(None, "failed", error=_mask(_explain(error)))
 
@@ -3604,9 +3634,10 @@ _MAX_OUTPUT = 30_000  # bytes of a built-in tool's result
 _SYSTEM_FOLDERS = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /nix /snap /proc /sys /dev/urandom /dev/random"
 _SYSTEM_SECRETS = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private /etc/environment"
 _TOOLS_AT_HOME = (
-    ".gitconfig .gitignore_global .config/git/config .config/git/ignore .config/git/attributes "
-    ".rustup .local/lib .local/share/uv/python"
+    ".gitconfig* .gitignore* .config/git/[!c]* .config/git/config* .rustup .local/lib "
+    ".local/share/uv/python .local/share/uv/tools .local/share/pipx/venvs .local/pipx/venvs"
 )
+_BESIDE_PROGRAMS = "bin lib lib64 libexec include share versions version plugins pyenv.d rbenv.d pyvenv.cfg"
 # By machine: its audit number, and the system calls `socket` and `socketpair`.
 _ARCHITECTURES = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
 
@@ -3676,10 +3707,11 @@ def _capture(argv: Sequence[str] | str, timeout: float, **options: Any) -> tuple
     import subprocess
 
     output = _Clip()
-    process = _Process(argv, **{"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options})
-    reader = _detach(output.drain, process.popen.stdout)
-    with closing(process), _Leash(timeout, on_stop=process.signal) as leash:
-        code = process.popen.wait()
+    with _Leash(timeout) as leash:
+        process = _Process(argv, **{"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options})
+        reader, leash.on_stop = _detach(output.drain, process.popen.stdout), process.signal
+        with closing(process):
+            code = leash.reason or process.popen.wait()
     reader.join(_GRACE / 2)  # A child that left the group may hold the pipe for ever.
     output.closed = True
     return leash.reason or code, output
@@ -3697,7 +3729,7 @@ def _capture_python(function: Any, args: Sequence[Any], timeout: float, **option
     with tempfile.TemporaryFile() as stdin:
         stdin.write(marshal.dumps((function.__code__, tuple(args))))
         stdin.seek(0)
-        return _capture([sys.executable, "-I", "-S", "-c", start], timeout, stdin=stdin, **options)
+        return _capture([sys.executable, "-I", "-S", "-Wignore", "-c", start], timeout, stdin=stdin, **options)
 
 
 def _landlock_version() -> int:
@@ -3768,11 +3800,15 @@ def _confine(version: int, machine: tuple[int, int, int], grants: list[tuple[str
     call(libc.prctl, 38, 1, 0, 0, 0)  # No new privileges, so that dropped ones stay dropped.
     restrict_files()
     restrict_sockets()
-    call(libc.capset, struct.pack("Ii", 0x20080522, 0), bytes(24))  # or root reads our /proc
+    kept = 0b10 if os.geteuid() == 0 else 0  # Root may still ignore file modes, but not look into our /proc.
+    call(libc.capset, struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):  # by Python, and so by all that it starts
         _signal.signal(ignored, _signal.SIG_DFL)
-    os.execv("/bin/sh", ["sh", "-c", command])
+    try:
+        os.execv("/bin/sh", ["sh", "-c", command])
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"the command can't start: {error}") from None
 
 
 def _around(folder: Path, hidden: set[Path]) -> Iterator[tuple[str, str]]:
@@ -3795,11 +3831,20 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
 def _program_folders(home: Path, root: Path) -> set[Path]:
     """Where the system's programs, and the user's own on PATH, keep what they need."""
     folders = {Path(each) for each in (*_SYSTEM_FOLDERS.split(), sys.prefix, sys.base_prefix)}
-    folders |= {home / each for each in _TOOLS_AT_HOME.split()}
+    folders.update(*map(home.glob, _TOOLS_AT_HOME.split()))
     for entry in map(Path, filter(os.path.isabs, os.get_exec_path())):
-        whole = entry.name in ("bin", "shims") and entry.parent != home / ".local"
-        whole &= not (home.is_relative_to(entry.parent) or root.is_relative_to(entry.parent))
-        folders.add(entry.parent if whole else entry)  # a venv, a pyenv
+        folders.add(entry)
+        if entry.name in ("bin", "shims") and entry.parent not in (home, home / ".local"):  # a venv, a pyenv
+            folders.update(entry.parent / name for name in _BESIDE_PROGRAMS.split())
+    with suppress(OSError, ValueError):  # A linked worktree's repository, if it owns up to the link.
+        own = (
+            root
+            / ((root / ".git").read_text("utf-8") if (root / ".git").is_file() else "").removeprefix("gitdir:").strip()
+        )
+        if (own / (own / "gitdir").read_text("utf-8").strip()).samefile(
+            root / ".git"
+        ) and not own.resolve().is_relative_to(root):
+            folders.add(own.resolve().parent.parent)
     found = {Path(os.path.realpath(each)) for each in folders if os.path.exists(each)}
     return {each for each in found if not home.is_relative_to(each)}
 
@@ -3817,20 +3862,10 @@ _SECRET_FILE = (
     r"(\.env([._-].*)?|\.envrc|.*\.(env|pem|key|p12|pfx|ppk)|id_(rsa|dsa|ecdsa|ed25519).*"
     r"|\.(prometheus|ssh|aws|gnupg|netrc|npmrc|pypirc|pgpass|git-credentials)|credentials\.(json|toml))"
 )
-_PRIVATE_KEY = rb"\s*-----BEGIN [A-Z ]*PRIVATE KEY"
+_PRIVATE_KEY = rb"(?:\xef\xbb\xbf)?(?:(?:[ \t\r]|Bag Attr|Key Attr).*\n|\n){0,20}-----BEGIN [A-Z ]*PRIVATE KEY"
 # What is here runs later, outside the sandbox.
-_CODE_PLACES = (
-    ".git",
-    ".githooks",
-    ".husky",
-    ".github",
-    ".vscode",
-    ".venv",
-    "site-packages",
-    "__pycache__",
-    "agents_config",
-    "mcp_servers",
-)
+_CODE_PLACES = ".git .githooks .husky .github .vscode .venv site-packages __pycache__ agents_config mcp_servers".split()
+_STATE_FILES = ("journal.db", "journal.db-wal", "token", "prometheus.log", "server.log")
 _writing = threading.Lock()
 
 
@@ -3842,7 +3877,7 @@ def _holds_private_key(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return bool(re.match(_PRIVATE_KEY, file.read(100)))
+                return bool(re.match(_PRIVATE_KEY, file.read(1024)))
     return False
 
 
@@ -3887,65 +3922,83 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _glob_pattern(glob: str, braces: bool = False) -> re.Pattern[str]:
-    """A regex for relative paths, by git's rules: without a slash, a glob matches at any depth."""
-    wild = {"**/": "(?:.*/)?", "/**": "/.*", "*": "[^/]*", "?": "[^/]"}
-    wild |= {"{": "(?:", ",": "|", "}": ")"} if braces and "{" in glob else {}
-    pattern = "" if "/" in glob else "(?:.*/)?"
-    for part in re.findall(r"\*\*/|/\*\*$|\*+|\[!?\]?[^]]*\]|\\.|.", glob.removeprefix("/")):
-        if part.startswith("[") and len(part) > 2:
-            pattern += "[" + re.sub(r"[[&~|]", r"\\\g<0>", re.sub("^!", "^", part[1:]))
-        else:
-            pattern += wild.get(part) or wild.get(part[0]) or re.escape(part[-1])
-    return re.compile(pattern, re.DOTALL)
+_CLASSES = {"digit": "0-9", "alpha": "A-Za-z", "alnum": "A-Za-z0-9", "upper": "A-Z", "lower": "a-z", "space": " \t"}
 
 
-_IgnoreRule = tuple[int, re.Pattern[str], bool, bool]  # its folder's length, regex, `!`, trailing `/`
+class _Glob:
+    """A pattern by git's rules, for paths from `depth` folders down. Without a slash, it matches at any depth."""
+
+    def __init__(self, text: str, depth: int = 0) -> None:
+        import fnmatch
+
+        text = re.sub(r"\[:(\w+):]", lambda found: _CLASSES.get(found[1], found[0]), text).replace("[^", "[!")
+        text = re.sub(r"\\(.)", lambda found: f"[{found[1]}]" if found[1] in "*?[" else found[1], text)
+        steps = re.sub(r"/\*\*$", "/**/*", text).removeprefix("/").split("/")
+        self.depth, self.anywhere = depth, "/" not in text
+        self.steps = [
+            None if step == "**" and not self.anywhere else re.compile(fnmatch.translate(step)).match for step in steps
+        ]
+
+    def matches(self, parts: Sequence[str]) -> bool:
+        if (last := self.steps[-1]) and not last(parts[-1]):
+            return False
+        places = {len(parts) - 1 if self.anywhere else self.depth}
+        for step in self.steps:
+            if step:
+                places = {place + 1 for place in places if place < len(parts) and step(parts[place])}
+            elif places:
+                places = set(range(min(places), len(parts)))
+        return len(parts) in places
 
 
-def _ignore_rules(folder: str) -> Iterator[_IgnoreRule]:
-    for path in (Path(folder, ".git/info/exclude"), Path(folder, ".gitignore")):
-        for line in path.read_text("utf-8-sig", "replace").splitlines() if os.path.isfile(path) else ():
-            if (line := line.rstrip()) and not line.startswith("#"):
+def _without_braces(glob: str) -> Iterator[str]:
+    pieces = re.split(r"\{([^{}]*)\}", glob)
+    choices = [piece.split(",") if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    return map("".join, itertools.islice(itertools.product(*choices), 1000))
+
+
+_IgnoreRule = tuple[_Glob, bool, bool]  # and whether it starts with ! and ends with /
+
+
+def _ignore_rules(root: Path, parts: Sequence[str]) -> Iterator[_IgnoreRule]:
+    for path in (root.joinpath(*parts, name) for name in (".git/info/exclude", ".gitignore")):
+        for line in path.read_text("utf-8-sig", "replace").split("\n") if os.path.isfile(path) else ():
+            line = line.rstrip(" ") + " " * line.rstrip(" ").endswith("\\")
+            if line and not line.startswith("#"):
                 with suppress(re.error):
-                    pattern = _glob_pattern(line.removeprefix("!").removesuffix("/"))
-                    yield len(os.path.join(folder, "")), pattern, line[0] == "!", line[-1] == "/"
+                    yield _Glob(line.removeprefix("!").removesuffix("/"), len(parts)), line[0] == "!", line[-1] == "/"
 
 
-def _is_ignored(entry: os.DirEntry[str], rules: list[_IgnoreRule]) -> bool:
-    path = entry.path.replace(os.sep, "/")
-    for start, pattern, negated, folders_only in reversed(rules):
-        if (not folders_only or entry.is_dir()) and pattern.fullmatch(path, start):
+def _is_ignored(parts: Sequence[str], is_folder: bool, rules: list[_IgnoreRule]) -> bool:
+    for glob, negated, folders_only in reversed(rules):
+        if (is_folder or not folders_only) and glob.matches(parts):
             return not negated
     return False
 
 
 def _grep(pattern: str, paths: list[str], limit: int, private_key: bytes) -> None:
     """Print matching lines. This runs in a process of its own: only that can stop a regex."""
+    import itertools
     import re
     import sys
 
     search, is_key = re.compile(pattern, re.MULTILINE).search, re.compile(private_key).match
+    # One search of a whole block rules most blocks out; but not cheaply if the pattern can run over line ends.
+    by_line = re.search(r"\[\^|\\[AZzWD\dnxu]|\[[^]]*\\s|\(\?[a-z]*s|\(\?<?!|^\^?\\s", pattern)
 
     def matches(path: str) -> Any:
         with open(path, "rb") as file:
-            number, block = 1, file.read(4096)
+            first, block = 1, file.read(4096)
             if b"\0" in block or is_key(block):
                 return
             while block := block + file.read(2**19) + file.readline(2**19):
-                text, start, counted = block.decode("utf-8-sig", "replace"), 0, 0
+                text = block.decode("utf-8-sig", "replace")
                 text = text.replace("\r\n", "\n") if "\r" in text else text
-                while start < len(text) and (found := search(text, start)):
-                    start = text.rfind("\n", 0, found.start()) + 1
-                    end = text.find("\n", found.start()) + 1 or len(text) + 1
-                    if start < len(text) and (found := search(text, start, end - 1)):
-                        number, counted = number + text.count("\n", counted, start), start
-                        first = max(start, found.start() - 200)
-                        yield f"{path}:{number}:{text[first : min(end - 1, first + 400)]}\n"
-                    start = end
-                if not file.peek(1):
-                    return
-                number, block = number + text.count("\n", counted), b""
+                lines = text.removesuffix("\n").split("\n") if by_line or search(text) else []
+                for number, found in itertools.compress(enumerate(hits := list(map(search, lines)), first), hits):
+                    start = max(found.start() - 200, 0) if found else 0
+                    yield f"{path}:{number}:{lines[number - first][start : start + 400]}\n"
+                first, block = first + (text.count("\n") if file.peek(1) else 0), b""
 
     for path in paths:
         try:
@@ -3957,6 +4010,19 @@ def _grep(pattern: str, paths: list[str], limit: int, private_key: bytes) -> Non
                     return
         except OSError:
             continue
+
+
+def _shadows_a_module(path: Path) -> bool:
+    """Whether the runner, at its next start, could import `path` in place of another module."""
+    from importlib.machinery import PathFinder
+
+    beside = Path(__file__).resolve().parent
+    if not path.parent.is_relative_to(beside) or path.suffix.lower() not in (".py", ".pyc", ".so", ".pyd"):
+        return False
+    module = path.relative_to(beside).parts[0].partition(".")[0].lower()
+    elsewhere = [each for each in sys.path if Path(each).resolve() != beside]
+    tried = {*sys.stdlib_module_names, "org", "pydantic", Path(__file__).stem}  # `copy` tries the first
+    return module in tried or PathFinder.find_spec(module, elsewhere) is not None
 
 
 class _Workspace:
@@ -3975,17 +4041,15 @@ class _Workspace:
         # A loop of links ends the resolving early, with what follows it left unresolved.
         if not found.is_relative_to(self.root) or os.path.realpath(found) != str(found):
             raise ToolError(f"{path} is outside the workspace. Use a path within {self.root}.")
-        names = (*self._names(given), *self._names(found))
-        if (
-            any(re.fullmatch(_SECRET_FILE, name) and not (name == ".env" and self._is_venv()) for name in names)
-            or _holds_private_key(found)
-            or any(map(found.is_relative_to, self._hidden()))
-        ):
+        is_secret = self._has_secret_name(given) or self._has_secret_name(found) or _holds_private_key(found)
+        if is_secret or any(map(found.is_relative_to, self._hidden())):
             raise ToolError(f"{path} is refused: it may hold secrets. Go on without it.")
         return found
 
-    def _is_venv(self) -> bool:
-        return (self.root / ".env/pyvenv.cfg").exists()
+    def _has_secret_name(self, path: Path) -> bool:
+        names = self._names(path)
+        is_venv = names[:1] == (".env",) and (self.root / ".env/pyvenv.cfg").exists()
+        return any(re.fullmatch(_SECRET_FILE, name) for name in names[is_venv:])
 
     def _names(self, path: Path) -> tuple[str, ...]:
         return path.relative_to(self.root).parts if path.is_relative_to(self.root) else path.parts[-1:]
@@ -3993,7 +4057,7 @@ class _Workspace:
     def _hidden(self) -> set[Path]:
         """The state, and what the top-level secret files really are: they may be links."""
         names = filter(re.compile(_SECRET_FILE).fullmatch, os.listdir(self.root))
-        found = {Path(os.path.realpath(self.root / n)) for n in names if not (n == ".env" and self._is_venv())}
+        found = {Path(os.path.realpath(self.root / name)) for name in names if self._has_secret_name(self.root / name)}
         for state in self.private:  # A state folder that holds the workspace hides only its own files.
             found |= {state / name for name in _STATE_FILES} if self.root.is_relative_to(state) else {state}
         return found
@@ -4044,6 +4108,8 @@ class _Workspace:
         """Create a text file, with any missing folders, or replace all of one."""
         with _writing:
             found = self._locate(path)
+            if path.endswith("/") or any(parent.is_file() for parent in found.parents):
+                raise ToolError(f"{path} names a folder, or leads through a file that is not a folder. Name a file.")
             self._replace(found, self._content(path) if found.exists() else None, content)
         return f"wrote {len(content)} characters to {path}"
 
@@ -4090,17 +4156,11 @@ class _Workspace:
         _write_atomically(path, after)
 
     def _write_needs(self, arguments: _Json) -> str | None:
-        found, beside = self._locate(arguments["path"]), Path(__file__).resolve().parent
+        found = self._locate(arguments["path"])
         names = {name.lower() for path in (found, self.root / arguments["path"]) for name in self._names(path)}
         places = {*self.code, *(Path(os.path.realpath(self.root / name)) for name in _CODE_PLACES)}
-        runs_later = not names.isdisjoint(_CODE_PLACES) or any(
-            Path(str(found).lower()).is_relative_to(str(place).lower()) for place in places
-        )
-        if found.is_relative_to(beside) and found != beside and found.suffix.lower() in (".py", ".pyc", ".so", ".pyd"):
-            # A module beside the runner would be imported in place of the real one.
-            module = found.relative_to(beside).parts[0].partition(".")[0].lower()
-            runs_later |= module in (sys.stdlib_module_names | {"pydantic", Path(__file__).stem})
-        return "--yes" if runs_later else None
+        is_code = any(Path(str(found).lower()).is_relative_to(str(place).lower()) for place in places)
+        return "--yes" if is_code or not names.isdisjoint(_CODE_PLACES) or _shadows_a_module(found) else None
 
     def list_dir(self, path: str = ".") -> str:
         """List a folder. The names of folders end in a slash."""
@@ -4108,7 +4168,7 @@ class _Workspace:
         if not found.is_dir():
             raise ToolError(f"{path} is not a folder. List its parent, or use read_file.")
         with os.scandir(found) as entries:
-            names = sorted(each.name + "/" * each.is_dir() for each in entries if each.name != _STATE)
+            names = sorted(each.name + "/" * os.path.isdir(each) for each in entries if each.name != _STATE)
         listing = _Clip().write("\n".join(names).encode(errors="replace"))
         return listing.text("Find names with search_files and a glob.") or "(empty)"
 
@@ -4122,38 +4182,48 @@ class _Workspace:
         """
         try:
             re.compile(pattern)
-            wanted = _glob_pattern((glob or "*").removeprefix("./"), braces=True).fullmatch
         except re.error as error:
-            raise ToolError(f"the pattern or glob is not valid: {error}. Escape what is meant literally.") from None
-        start = self._locate(path)
-        found = self._walk(start) if start.is_dir() else [str(self._file(path))]
-        to_root, to_start = len(os.path.join(self.root, "")), len(os.path.join(start, ""))
-        found = (each.replace(os.sep, "/") for each in found)
-        paths = [each[to_root:] for each in found if wanted(each, to_root) or wanted(each, to_start)]
-        output, code = (_Clip().write("\n".join(paths).encode(errors="replace")), typing.cast(int | str, 0))
-        if pattern:
-            code, output = _capture_python(_grep, (pattern, paths, _MAX_MATCHES, _PRIVATE_KEY), 30, cwd=self.root)
+            raise ToolError(f"the pattern is not valid: {error}. Escape what is meant literally.") from None
+        start, advice = self._names(self._locate(path)), "Narrow the pattern, the path or the glob."
+        found: Iterable[Sequence[str]] = self._walk(start)
+        if not self.root.joinpath(*start).is_dir():
+            self.read_file(path, 1, 1)  # to refuse what is not text
+            found = [start]
+        if glob:  # It may be meant from the root, or from `path`.
+            globs = [
+                _Glob(each, depth) for each in _without_braces(re.sub(r"^\./", "/", glob)) for depth in {0, len(start)}
+            ]
+            found = (parts for parts in found if any(each.matches(parts) for each in globs))
+        paths = list(map("/".join, found))
+        if not pattern:
+            return _Clip().write("\n".join(paths).encode(errors="replace")).text(advice) or "no matches"
+        code, output = _capture_python(_grep, (pattern, paths, _MAX_MATCHES, _PRIVATE_KEY), 30, cwd=self.root)
         if code:
             raise ToolError(f"the search stopped ({code}). Use a simpler pattern or a narrower path.")
-        return output.text("Narrow the pattern, the path or the glob.").rstrip("\n") or "no matches"
+        return output.text(advice).rstrip("\n") or "no matches"
 
-    def _walk(self, start: Path) -> Iterator[str]:
+    def _walk(self, start: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         hidden, is_secret = set(map(str, self._hidden())), re.compile(_SECRET_FILE).fullmatch
-        above = [each for each in reversed(start.parents) if each.is_relative_to(self.root)]
-        folders = [(str(start), [rule for each in above for rule in _ignore_rules(str(each))])]
+        folders = [(start, [rule for depth in range(len(start)) for rule in _ignore_rules(self.root, start[:depth])])]
         while folders:
             _check()
             folder, rules = folders.pop()
-            entries, inner = _entries(folder), []
+            entries, inner = _entries(os.path.join(self.root, *folder)), []
             if any(entry.name in (".git", ".gitignore") for entry in entries):
-                rules = [*rules, *_ignore_rules(folder)]
+                rules = [*rules, *_ignore_rules(self.root, folder)]
             for entry in entries:
-                if entry.name == ".git" or is_secret(entry.name) or entry.path in hidden or _is_ignored(entry, rules):
+                parts, is_folder = (*folder, entry.name), entry.is_dir(follow_symlinks=False)
+                if (
+                    entry.name == ".git"
+                    or is_secret(entry.name)
+                    or entry.path in hidden
+                    or _is_ignored(parts, is_folder, rules)
+                ):
                     continue
-                if entry.is_dir(follow_symlinks=False):
-                    inner.append((entry.path, rules))
+                if is_folder:
+                    inner.append((parts, rules))
                 elif entry.is_file(follow_symlinks=False):
-                    yield entry.path
+                    yield parts
             folders += reversed(inner)
 
     def run_command(
@@ -4182,7 +4252,7 @@ class _Workspace:
                 args = (_landlock_version(), _ARCHITECTURES[os.uname().machine], self._grants(level, scratch), command)
                 code, output = _capture_python(_confine, args, timeout, cwd=self.root, env=env)
         text = output.text("Filter the output, with grep, head or tail.")
-        if level != "full" and re.search("(?i)permission denied|not permitted|resol(ve|ution)|EACCES", text):
+        if level != "full" and (code or re.search("(?i)permission denied|not permitted", text)):
             text += f"\n[This ran with {level} access. If it needs more, ask for it with `access`.]"
         if isinstance(code, str):
             why = "timed out" if code == "timeout" else "was cancelled"
@@ -4194,31 +4264,28 @@ class _Workspace:
 
     def _command_needs(self, arguments: _Json) -> str | None:
         level = self._level(arguments.get("access"))
-        return f"--allow {level}" if _LEVELS.index(level) > _LEVELS.index(self.allow) else None
+        cause = "" if _landlock_version() else " (commands can't be confined here)"
+        return f"--allow {level}{cause}" if _LEVELS.index(level) > _LEVELS.index(self.allow) else None
 
     def _grants(self, level: str, scratch: str) -> list[tuple[str, str]]:
         home = Path(os.path.realpath(os.path.expanduser("~")))
-        programs = _program_folders(home, self.root)
         hidden = {*self._hidden(), *map(Path, _SYSTEM_SECRETS.split())}
         hidden |= {path for entry in _entries(self.root) if _holds_private_key(path := Path(entry.path))}
-        is_secret = re.compile(_SECRET_FILE).fullmatch
-        for folder in programs.difference(map(Path, _SYSTEM_FOLDERS.split())):
-            if not folder.is_relative_to("/usr"):  # such as ~/.cargo, with its credentials
-                hidden |= {Path(entry.path) for entry in _entries(folder) if is_secret(entry.name)}
-        grants = [grant for folder in (self.root, *programs) for grant in _around(folder, hidden)]
+        grants = [
+            grant for folder in (self.root, *_program_folders(home, self.root)) for grant in _around(folder, hidden)
+        ]
         writable = [scratch, os.devnull, "/dev/zero", "/dev/shm", *([str(self.root)] * (level == "write"))]
         return grants + [(path, "write") for path in writable]
-
-
-_STATE_FILES = ("journal.db", "journal.db-wal", "token", "prometheus.log", "server.log")
 
 
 def _nearest_line(text: str, old: str) -> str:
     import difflib
 
-    lines = [line.strip() for line in text[:1_000_000].split("\n")]
+    lines = [line.strip() for line in text[:10_000_000].split("\n")]
     first = old.strip().partition("\n")[0].strip()[:200]
-    near = difflib.get_close_matches(first, {line for line in lines if len(line) < 500}, n=1)
+    words = set(re.findall(r"\w+", first))  # difflib is slow, so it gets only the likeliest lines.
+    likely = sorted((line for line in lines if len(line) < 500), key=lambda line: -sum(word in line for word in words))
+    near = difflib.get_close_matches(first, likely[:200], n=1)
     hint = f"The nearest is line {lines.index(near[0]) + 1}: {near[0]!r}. " if near else ""
     return f"{hint}Read the file, and copy the text exactly, with its indentation."
 
@@ -4265,7 +4332,7 @@ def _html_to_text(html: str, url: str) -> str:
                 parts.append(data if inside["pre"] else re.sub(r"\s+", " ", data))
 
     with closing(Reader()) as reader:
-        reader.feed(html)
+        reader.feed(html.replace("<![", "<!-["))  # Older parsers give up on unknown sections.
     lines = (line.rstrip() for line in "".join(parts).split("\n"))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
 
@@ -4295,7 +4362,7 @@ class _Web:
 
     def _fetch(self, url: str, trusted: bool) -> str:
         for _ in range(10):
-            with _Http(connect=self._connect).request("GET", url, None, {}) as response:
+            with _Http(connect=self._connect).request("GET", url, None, {}, redirects=0) as response:
                 moved = 300 <= response.status < 400 and response.getheader("Location")
                 data = b"" if moved else response.read(_MAX_PAGE)
             if not moved:
@@ -4309,7 +4376,10 @@ class _Web:
     @staticmethod
     def _read(url: str, response: HTTPResponse, data: bytes) -> str:
         kind, charset = response.headers.get_content_type(), response.headers.get_content_charset()
-        text = data.decode(charset or "utf-8-sig", "replace")
+        try:
+            text = data.decode(charset or "utf-8-sig", "replace")
+        except LookupError:
+            text = data.decode("utf-8-sig", "replace")
         if "\0" in text[:1024] or kind.startswith(("image/", "audio/", "video/", "application/pdf")):
             raise ToolError(f"{url} is binary ({kind}), not text.")
         text = _html_to_text(text, url) if "html" in kind else text
@@ -4344,7 +4414,7 @@ class _Web:
         import socket
 
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-        self._vet(*address, found)
+        self._vet(address[0].lower(), address[1], found)
         for each in found[:-1]:
             with suppress(OSError):
                 return socket.create_connection((str(each[4][0]), address[1]), timeout)
@@ -5080,19 +5150,44 @@ class _StandInModel:
                 continue
             if name.startswith("_"):
                 raise _needs_pydantic(f"the private attribute {name}")
-            if not isinstance(default := vars(cls).get(name, ...), dataclasses.Field):
-                setattr(cls, name, _stand_in_field(default))
+            default = vars(cls).get(name, ...)
+            if default is ... and "Annotated" in str(hint):
+                notes = getattr(_resolve(hint, _namespace_of(cls)), "__metadata__", ())
+                default = next((copy.copy(note) for note in notes if isinstance(note, dataclasses.Field)), ...)
+            setattr(cls, name, default if isinstance(default, dataclasses.Field) else _stand_in_field(default))
         dataclass(cls, kw_only=True)
+
+    def __post_init__(self) -> None:
+        """Check the bounds of an instance that the file makes itself."""
+        for name, schema in _bounded_fields(type(self)).items():
+            if (value := getattr(self, name)) is not None and value != schema.get("default"):
+                _validate({"properties": {name: schema}}, {name: _plain(value)})
 
     @classmethod
     def model_validate(cls, data: Any) -> Any:
         return _validate(_schema_of(cls), _plain(data))
+
+    @classmethod
+    def model_rebuild(cls) -> None:
+        """Names are looked up late anyway."""
 
     def model_dump(self, mode: str = "python") -> Any:
         return _plain(self) if mode == "json" else dataclasses.asdict(typing.cast(Any, self))
 
     def model_dump_json(self, indent: int | None = None) -> str:
         return json.dumps(_plain(self), indent=indent) if indent else _dumps(_plain(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("dict", "json"):  # their older names; as methods, they would pass for defaults of such fields
+            return self.model_dump if name == "dict" else self.model_dump_json
+        raise AttributeError(_needs_pydantic(name) if name.startswith("model_") else name)
+
+
+@functools.cache
+def _bounded_fields(cls: Any) -> _Json:
+    bounds = {keyword for keywords in _BOUNDS.values() for keyword in keywords.values()}
+    fields = _schema_of(cls)["properties"].items()
+    return {name: each for name, each in fields if any(bounds & branch.keys() for branch in each.get("anyOf", [each]))}
 
 
 class _PydanticStandIn:
@@ -5113,21 +5208,37 @@ def _agents_stand_in() -> Any:
 
 
 class _Files:
-    """Imports a project's files. They get an `import` of their own, so `sys.modules` stays true."""
+    """Imports a project's files. They get an `import` of their own, so no stand-in is ever in `sys.modules`."""
 
-    def __init__(self) -> None:
+    def __init__(self, needed: Iterable[Path] = ()) -> None:
         self.modules: dict[Path, types.ModuleType | ConfigError] = {}
+        for path in needed:
+            if self._name(path) not in sys.modules:
+                self.load(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process must load the files before it can unpickle what they define."""
+        return _Files, ([path for path, each in self.modules.items() if isinstance(each, types.ModuleType)],)
+
+    @staticmethod
+    def _name(path: Path) -> str:
+        return re.sub(r"\W", "_", f"_project{path.with_suffix('')}")
 
     def load(self, path: Path) -> types.ModuleType:
+        import importlib.util
+
         if path not in self.modules:
-            name = re.sub(r"\W", "_", f"_project{path.with_suffix('')}")
-            module = self.modules[path] = sys.modules[name] = types.ModuleType(name)
-            own = {**vars(builtins), "__import__": functools.partial(self._import, path.parent)}
-            vars(module).update(__file__=str(path), __builtins__=own)
+            spec: Any = importlib.util.spec_from_file_location(self._name(path), path)
+            module = self.modules[path] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            vars(module)["__builtins__"] = {
+                **vars(builtins),
+                "__import__": functools.partial(self._import, path.parent),
+            }
             try:
                 exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+                self.modules[path] = self.modules.pop(path)
             except (Exception, SystemExit) as error:
-                del sys.modules[name]
+                del sys.modules[spec.name]
                 self.modules[path] = _blame(path, error)
         if isinstance(found := self.modules[path], ConfigError):
             raise found
@@ -5138,15 +5249,18 @@ class _Files:
     ) -> Any:
         import importlib.util
 
-        if name in ("prometheus", __name__) and not level:
+        if level:
+            return __import__(name, globals, locals, fromlist, level)
+        if name in ("prometheus", __name__):
             return sys.modules[__name__]
-        if name in ("agents.mcp", "agents.mcp.server") or (name == "agents" and fromlist == ("mcp",)):
+        if name in ("agents.mcp", "agents.mcp.server") or (name, fromlist) == ("agents", ("mcp",)):
             return _agents_stand_in()
         if name.partition(".")[0] == "pydantic" and not importlib.util.find_spec("pydantic"):
             return _PydanticStandIn()
-        if name not in sys.stdlib_module_names and (sibling := folder / f"{name}.py").is_file():
-            return self.load(sibling)
-        return __import__(name, globals, locals, fromlist, level)
+        for neighbour in (folder / f"{name}.py", folder / name / "__init__.py"):
+            if name not in sys.stdlib_module_names and neighbour.is_file():
+                return self.load(neighbour)
+        return __import__(name, globals, locals, fromlist)
 
 
 def _blame(path: Path, error: BaseException) -> ConfigError:
@@ -5206,14 +5320,17 @@ def _expanded(value: Any, project: Path) -> Any:
 def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     kinds = {"stdio": MCPServerStdio, "sse": MCPServerSse, "http": MCPServerStreamableHttp}
     shapes = {
+        "command": "string",
         "args": "array",
         "env": "object",
-        "headers": "object",
-        "command": "string",
+        "cwd": "string",
         "url": "string",
-        "timeout": "number",
+        "headers": "object",
     }
-    entry = _validate({"type": "object", "properties": {key: {"type": kind} for key, kind in shapes.items()}}, entry)
+    keys = {"timeout": {"type": "number", "exclusiveMinimum": 0}} | {
+        key: {"type": kind} for key, kind in shapes.items()
+    }
+    entry = _validate({"type": "object", "properties": keys}, entry)
     kind = str(entry.get("type") or ("http" if "url" in entry else "stdio")).lower()
     kind = re.sub("^streamable[-_]?", "", kind)
     if kind not in kinds:
@@ -5231,16 +5348,16 @@ class _Servers:
         self.tool_files = {p.stem: p for p in paths if p.name.endswith("_tools.py") and p not in self.unread}
         self.found: dict[str, tuple[Path, Any]] = {}
         self.mains: dict[Path, Callable[[], bool]] = {}
-        self.failures: list[str] = []
+        self.failures: dict[Path, str] = {}
         for path in paths:
-            if path.suffix.lower() == ".json":
+            if path.suffix.lower() == ".json" and not path.name.startswith(("package", "tsconfig")):
                 self._note(self._read_listing, path)
 
     def _note(self, read: Callable[[Path], None], path: Path) -> None:
         try:
             read(path)
         except ConfigError as error:
-            self.failures.append(str(error))
+            self.failures[path] = str(error)
 
     def _read_listing(self, path: Path) -> None:
         data = _read_json(path)
@@ -5252,9 +5369,12 @@ class _Servers:
 
     def _read_module(self, path: Path) -> None:
         self.unread.remove(path)
-        for each in vars(self.files.load(path)).values():
-            if isinstance(each, _MCPServer):
-                self.found.setdefault(each.name, (path, each))
+        self.files.load(path)
+        # In the order that they finished loading, so that a server is its maker's and not an importer's.
+        for maker, module in self.files.modules.items():
+            for each in list(vars(module).values()) if maker == path or maker in self.unread else ():
+                if isinstance(each, _MCPServer):
+                    self.found.setdefault(each.name, (maker, each))
 
     def names(self) -> list[str]:
         """All the names. This imports every server file."""
@@ -5278,6 +5398,14 @@ class _Servers:
                 if name not in self.found:
                     self._note(self._read_module, path)
         return self._started(name) if name in self.found else None
+
+    def missing(self, name: str, others: Iterable[str]) -> ConfigError:
+        """Why `get` found nothing."""
+        for path, failure in self.failures.items():
+            if name.encode() in path.read_bytes():
+                return ConfigError(f"tools: {name!r} is in a file that failed to load: {failure}")
+        failures = "".join(f" This file failed to load: {each}" for each in self.failures.values())
+        return ConfigError(f"tools: {_unknown('tool', name, [*others, *self.names()])}{failures}")
 
     def _started(self, name: str) -> _MCPServer:
         path, server = self.found[name]
@@ -5389,6 +5517,7 @@ class _Project(Mapping[str, AgentRunner]):
         self.agents_dir, self.servers_dir = self.path / agents_dir, self.path / servers_dir
         self._suffix, self._files = server_suffix, _Files()
         self._built: dict[str, AgentRunner] = {}
+        self._unfinished: dict[str, Path] = {}  # folders without their config.json
         self._toolboxes: dict[tuple[str, ...], dict[str, Tool]] = {}
         self._lock = threading.RLock()
 
@@ -5405,6 +5534,8 @@ class _Project(Mapping[str, AgentRunner]):
                     with suppress(OSError, IndexError):
                         name = re.findall(r'"name"\s*:\s*"([^"]+)"', path.read_text("utf-8", "replace"))[0]
                 found.setdefault(str(name or entry.name).strip(), []).append(path)
+            elif entry.is_dir() and any(name.endswith((".md", ".json", ".txt")) for name in os.listdir(entry)):
+                self._unfinished[entry.name] = path
         return found
 
     @functools.cached_property
@@ -5433,21 +5564,21 @@ class _Project(Mapping[str, AgentRunner]):
 
     def config(self, name: str) -> _Config:
         if name not in self.configs:
-            named = [each for each, paths in self.configs.items() if paths[0].parent.name == name]
-            hint = (
-                f"the folder {name} holds the agent {named[0]!r}. Use that name."
-                if named
-                else _unknown("agent", name, self)
-            )
-            raise _UnknownAgent(
-                hint
-                if self.configs
-                else f"unknown agent {_brief(name)!r}: {self.agents_dir} has none. Make one with `init NAME`."
-            )
+            raise _UnknownAgent(self._why_unknown(name))
         first, *others = self.configs[name]
         if others:
             raise ConfigError(f"{first} and {others[0]} both use the name {name!r}. Change one.")
         return replace(_read_config(first), name=name)
+
+    def _why_unknown(self, name: str) -> str:
+        for each, paths in self.configs.items():
+            if paths[0].parent.name == name:
+                return f"the folder {name} holds the agent {each!r}. Use that name."
+        if name in self._unfinished:
+            return f"{self._unfinished[name]} is missing. Add it, spelled so."
+        if not self.configs:
+            return f"unknown agent {_brief(name)!r}: {self.agents_dir} has none. Make one with `init NAME`."
+        return _unknown("agent", name, self)
 
     def chosen(self, name: str | None, journal: _Store | None, approve: Any = None) -> AgentRunner:
         """The agent `name`, or the plain one, with all that the options say about it."""
@@ -5500,7 +5631,7 @@ class _Project(Mapping[str, AgentRunner]):
             kept = {k: v for k, v in (settings or {}).items() if v is not None and k != "include_search_results"}
             hosted.append({"type": _HOSTED[kind], **kept})
         params = {**config.params, **options.params}
-        for taken in params.keys() & {"name", "base_url", "api_key", "hosted_tools"}:
+        for taken in params.keys() & {"self", "name", "base_url", "api_key", "hosted_tools"}:
             raise ConfigError(f"{taken!r} is no parameter of a request. Use the setting for it.")
         name = options.model_name or options.model_names.get(config.name) or config.model
         model = OpenAIModel(name, config.base_url or options.base_url, key, hosted_tools=hosted, **params)
@@ -5534,6 +5665,7 @@ class _Project(Mapping[str, AgentRunner]):
                     description=config.inputs_description,
                     needs_approval=self._guarded(config),
                 )
+                self._built[name].files = self._files
             except ConfigError as error:
                 if str(error).startswith(str(self.agents_dir)):  # It names a file already.
                     raise
@@ -5555,6 +5687,10 @@ class _Project(Mapping[str, AgentRunner]):
         if config.return_type not in names:
             classes = [name for name, each in names.items() if isinstance(each, type) and _is_record(each)]
             raise ConfigError(f"{path}: return_type: {_unknown('class', config.return_type, classes)}")
+        try:
+            _schema_of(names[config.return_type])
+        except (ConfigError, NameError) as error:
+            raise ConfigError(f"{path}: {config.return_type}: {error}.") from None
         return names[config.return_type]
 
     def _tools(self, config: _Config, trail: tuple[str, ...]) -> list[Any]:
@@ -5562,7 +5698,7 @@ class _Project(Mapping[str, AgentRunner]):
         if "*" in config.tools:
             names += [name for name in self if not self._leads_to(name, config.name, set())]
             names += self.servers.names()
-            for failure in self.servers.failures:
+            for failure in self.servers.failures.values():
                 raise ConfigError(f'"*" takes all the servers, and one fails: {failure}')
         sources: list[Any] = []
         for name in dict.fromkeys(names):
@@ -5575,10 +5711,7 @@ class _Project(Mapping[str, AgentRunner]):
                 if isinstance(source, _MCPServer):
                     source.read_only = self.options.read_only
             else:
-                failures = "".join(f" This file failed to load: {each}" for each in self.servers.failures)
-                raise ConfigError(
-                    f"tools: {_unknown('tool', name, [*self, *_BUILT_INS, *self.servers.names()])}{failures}"
-                )
+                raise self.servers.missing(name, [*self, *_BUILT_INS])
         return sources
 
     def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
@@ -7247,19 +7380,14 @@ class _Terminal:
             _say("", stream=self.out)
             self.mid_line = False
         if _log.isEnabledFor(logging.INFO):
-            facts = {
-                k: v
-                for k, v in event.items()
-                if k not in ("type", "run_id", "agent", "time", "seq", "history", "images")
-            }
-            _log.info("%s %s %s %s", event.run_id, event.agent, event.type, _brief(_dumps(facts), 1000))
+            for heading, body in _transcript_entries(event):
+                _log.info("[%s] %s: %s", event.run_id, heading, _brief(body, 600))
         if event.type == "approval_needed":
             self.asked = event
-        self.shown &= event.type in ("reply", "run_finished")
-        if self.progress:
+        for text, colour in self.lines(event) if self.progress else ():
             inner = event.run_id.count(".")
-            for text, colour in self.lines(event):
-                _say("  " * inner + f"{event.agent}: " * bool(inner) + text, colour)
+            _say(_fitted("  " * inner + f"{event.agent}: " * bool(inner) + text), colour)
+        self.shown &= event.type in ("reply", "run_finished")
 
     def lines(self, event: Event) -> Iterator[tuple[str, str]]:
         if event.type == "reply":
@@ -7267,36 +7395,67 @@ class _Terminal:
                 self.arguments[event.run_id, call["id"]] = call["arguments"]
         elif event.type == "tool_finished":
             arguments = self.arguments.pop((event.run_id, event.call_id), {})
-            call = _brief(f"{event.name} {' '.join(f'{k}={_dumps(v)}' for k, v in arguments.items())}", 64)
-            if event.content.startswith("error:"):
-                yield f"✗ {call}  {event.seconds:.2f} s  {_brief(event.content, 100)}", "red"
-            else:
-                yield f"✓ {call}  {event.seconds:.2f} s", "dim"
+            call = " ".join((event.name, *(f"{key}={_dumps(value)}" for key, value in arguments.items())))
+            trouble = re.match(r"error: (.*?)(?:\. |\n|$)|(exit code -?[1-9]\d*)", event.content)
+            took, width = f"{event.seconds:.2f} s", 34 if trouble else 64
+            line = f"{_fitted(_brief(call, 200), width - 2 * event.run_id.count('.'))}  {took}"
+            yield (f"✗ {line}  {trouble[1] or trouble[2]}", "red") if trouble else (f"✓ {line}", "dim")
         elif event.type == "retry":
-            yield f"↻ asking again, so drop any text above: {event.reason}", "yellow"
+            yield f"↻ asking again{', in place of the text above' * self.shown}: {event.reason}", "yellow"
         elif event.type == "context_trimmed":
             yield "↻ made room in the context", "yellow"
         elif event.type == "answer" and not event.valid:
-            yield f"↻ {_brief(event.feedback, 160)}", "yellow"
-        elif event.type == "answer" and (steps := _checklist(event.output)) != self.plans.get(event.run_id):
+            yield "✗ " + event.feedback.removeprefix("error: ").partition("\n")[0], "yellow"
+        elif event.type == "answer" and (steps := _checklist(event.output)) != self.plans.get(event.run_id, []):
             self.plans[event.run_id] = steps
-            yield from ((step, "green" if step.startswith("[x]") else "") for step in steps)
+            yield "Plan:", "bold"
+            yield from ((f"  {step}", "green" if step.startswith("[x]") else "") for step in steps)
 
     def approve(self, call: ToolCall) -> bool:
         kind = call.name, self.asked.setting
         if kind in self.always:
             return True
-        _say(f"{self.asked.agent} wants to call:", "yellow")
+        with suppress(ImportError):
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead is no answer to this.
+        _say(f"{_subject(self.asked.agent)} wants to call:", "yellow")
         _say(f"  {_exact_call(call.name, call.arguments)}", "bold")
         while True:
-            _say("Allow it? [y]es, [n]o, [a]lways: ", "yellow", end="")
-            while os.name == "posix" and not _is_readable(sys.stdin, 0.05):
-                _check()  # A read that outlived the run would swallow the next line.
-            answer = sys.stdin.readline().strip().lower()
+            answer = _ask("Allow it? [y]es, [n]o, [a]lways for calls of this kind: ")
             if answer in ("a", "always"):
                 self.always.add(kind)
             if answer in ("y", "yes", "a", "always", "n", "no", ""):
                 return answer.startswith(("y", "a"))
+
+
+def _subject(agent: str) -> str:
+    return "The model" if agent == _PLAIN_AGENT else agent
+
+
+def _ask(question: str) -> str:
+    _say(question, "yellow", end="")
+    line = ""
+    try:
+        while os.name == "posix" and not _is_readable(sys.stdin, 0.05):
+            _check()  # A read that outlived the run would swallow the next line.
+        line = sys.stdin.readline()
+    finally:
+        _say("", end="" if line.endswith("\n") else "\n")
+    return line.strip().lower()
+
+
+def _fitted(text: str, columns: int | None = None) -> str:
+    """One line, cut to `columns` or to the terminal's width."""
+    import unicodedata
+
+    with suppress(OSError):
+        columns = columns or os.get_terminal_size(2).columns
+    text, used = _printable(text[:1000]), 0
+    for index, char in enumerate(text):
+        if (used := used + 1 + (unicodedata.east_asian_width(char) in "WF")) >= (columns or 80):
+            return text[:index] + "…"
+    return text
 
 
 class _Interrupt(threading.Event):
@@ -7323,6 +7482,21 @@ class _Interrupt(threading.Event):
         self._undo.close()
 
 
+@contextmanager
+def _reserved_output() -> Iterator[IO[str]]:
+    """The standard output, for the answer alone: what tools and their programs print goes to standard error."""
+    out: IO[str] = sys.stdout
+    with ExitStack() as stack:
+        if out is sys.__stdout__ and sys.stderr:
+            out.flush()
+            encoding = sys.stdout.encoding if out.isatty() else "utf-8"
+            out = stack.enter_context(open(os.dup(1), "w", encoding=encoding, errors="backslashreplace"))
+            stack.callback(os.dup2, out.fileno(), 1)
+            os.dup2(2, 1)
+        stack.enter_context(redirect_stdout(sys.stderr))
+        yield out
+
+
 class _LogFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return _printable(_mask(super().format(record)))
@@ -7333,8 +7507,7 @@ class _Commands:
 
     def __init__(self, args: argparse.Namespace, argv: Sequence[str], stack: ExitStack) -> None:
         self.args, self.argv, self.stack = args, argv, stack
-        self.out = sys.stdout
-        stack.enter_context(redirect_stdout(sys.stderr))  # What tools print is not the answer.
+        self.stdout, self.out = sys.stdout, stack.enter_context(_reserved_output())
         names = {each.name for each in dataclasses.fields(_Options)}
         self.given = {k: v for k, v in vars(args).items() if k in names and v not in (None, False)}
         if "params" in self.given:
@@ -7412,7 +7585,7 @@ class _Commands:
             self.print_answer(_plain(result.output), bool(runner._output), chatting)
         if result.stop_reason == "needs_approval":
             for each in self.journal.run(run_id)["pending"]:
-                _say(f"{each.agent} wants to call: {_exact_call(each.name, each.arguments)}", "yellow")
+                _say(f"{_subject(each.agent)} wants to call: {_exact_call(each.name, each.arguments)}", "yellow")
         if result.stop_reason != "completed":
             _say(f"{'error' if result.stop_reason == 'failed' else result.stop_reason}: {result.error}", "red")
             if not chatting or self.interrupt.terminated:
@@ -7444,7 +7617,7 @@ class _Commands:
             try:
                 self.project.config(name) if name not in self.project else None
             except ConfigError as error:
-                raise ConfigError(f"{error} A prompt goes in quotes, and has more than this word.") from None
+                raise ConfigError(f"{error} If you meant a prompt, put all its words in one pair of quotes.") from None
         if piped:
             try:
                 words.append(sys.stdin.buffer.read().decode("utf-8-sig"))
@@ -7456,8 +7629,10 @@ class _Commands:
         return name, prompt
 
     def means_agent(self, word: str) -> bool:
-        if len(word) > 100 or word in self.project or len(word.split()) != 1 or not self.project.configs:
-            return len(word) <= 100 and word in self.project
+        if word in self.project or word in self.project._unfinished:
+            return True
+        if len(word) > 100 or len(word.split()) != 1 or not self.project.configs:
+            return False
         import difflib
 
         names = [name.lower() for each, paths in self.project.configs.items() for name in (each, paths[0].parent.name)]
@@ -7480,10 +7655,10 @@ class _Commands:
         with suppress(ImportError):
             import readline  # noqa: F401  (It gives `input` line editing.)
         session = self.args.session or f"chat-{_run_id()[:6]}"
-        _say(f"Talking to {runner.name}, in the session {session}. Ctrl-C ends a turn; Ctrl-D or exit leaves.", "dim")
+        _say(f"Session {session}. Ctrl-C ends a turn; Ctrl-D or exit leaves.", "dim")
         while True:
             try:
-                with redirect_stdout(self.out if self.out.isatty() else sys.stderr):
+                with redirect_stdout(self.stdout):  # Only there does `input` edit lines.
                     prompt = input("> ").strip()
             except (KeyboardInterrupt, EOFError) as error:
                 _say("")
@@ -7644,17 +7819,20 @@ class _Commands:
             models[repr(project[name].model) if isinstance(project[name].model, OpenAIModel) else "echo"] = project[
                 name
             ].model
-            return names(project[name]._toolset()[0].values())
+            project[name]._toolset()
+            return names(project[name].tools)
 
         def server(name: str) -> str:
             self.stack.callback((registry := ToolRegistry(project.servers.get(name))).close)
             return names(registry)
 
-        for name in project:
+        if not project.configs:
+            _say(f"note  {project.agents_dir} has no agents. Make one with `init NAME`.", "yellow", self.out)
+        for name in (*project, *project._unfinished):
             report(f"agent {name}", functools.partial(agent, name), 1)
         for name in project.servers.names():
             report(f"server {name}", functools.partial(server, name), 1)
-        for failure in project.servers.failures:
+        for failure in project.servers.failures.values():
             failures[2] += 1
             _say(f"FAIL  {failure}", "red", self.out)
         for model in models.values() or [project.model(_Config(_PLAIN_AGENT))]:
@@ -7682,11 +7860,9 @@ class _Commands:
         with _Interrupt() as interrupt:
             self.stack.callback(jobs.stop)
             if self.args.stdio:
-                # Programs that tools start must neither read nor write the protocol's streams.
-                streams = open(os.dup(0), "rb"), open(os.dup(1), "wb")  # noqa: SIM115
-                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-                os.dup2(2, 1)
-                thread = _detach(_serve_stdio, jobs, *streams)
+                stdin = open(os.dup(0), "rb")  # noqa: SIM115
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Programs that tools start must not read it.
+                thread = _detach(_serve_stdio, jobs, stdin, typing.cast(io.TextIOWrapper, self.out).buffer)
             else:
                 server = self.stack.enter_context(_listen(jobs, self.args.host, self.args.port, self.token()))
                 jobs.recover()
@@ -8016,6 +8192,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> typing.NoReturn:
+            message += " (a model's name goes in --model-name)" * ("--model:" in message)
             raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
     command, (words, flags) = argv[0], _COMMANDS[argv[0]]
@@ -8059,9 +8236,6 @@ def _overview() -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """The command line. Returns the exit code."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
     try:
         if "--version" in argv[:2] or argv[:1] in ([], ["-h"], ["--help"], ["help"]):
             _say(
