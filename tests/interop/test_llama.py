@@ -1,5 +1,6 @@
 """A real model behind llama.cpp. It is tiny, so the tasks are easy: they prove the protocol, not the agent."""
 
+import inspect
 import json
 import os
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from places import LLAMA
@@ -18,6 +20,8 @@ SETTINGS = {"temperature": 0, "max_tokens": 100}
 WEATHER = "What is the weather in Paris?"
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
+# On Responses, llama.cpp ignores the format that is asked for, and this model can't keep to one unaided.
+chat_only = pytest.mark.parametrize("model", ["chat"], indirect=True)
 
 
 def properties(url):
@@ -32,8 +36,8 @@ def properties(url):
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    if given := os.environ.get("LLAMA_BASE_URL"):
-        assert properties(given := given.rstrip("/")), f"no llama.cpp server answers at LLAMA_BASE_URL, {given}"
+    if given := os.environ.get("LLAMA_BASE_URL", "").rstrip("/"):
+        assert properties(given), f"no llama.cpp server answers at LLAMA_BASE_URL, {given}"
         yield given
         return
     if (excuse := LLAMA / "unavailable.txt").exists():
@@ -44,7 +48,6 @@ def url(tmp_path_factory):
     command = [LLAMA / "server/bin/llama-server", "--model", LLAMA / "model.gguf", "--offline"]
     command += ["--jinja", "--chat-template-file", Path(__file__).with_name("llama_chat.jinja")]
     command += f"--host 127.0.0.1 --port {port} --ctx-size 1024 --parallel 1".split()
-    command += ["--threads", "1"]  # Its threads spin while they wait, so on a busy machine one is the fastest.
     log = tmp_path_factory.mktemp("llama") / "server.log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
@@ -66,9 +69,10 @@ def model(request, url):
     return OpenAIModel("tiny", base_url=url, api=request.param, **SETTINGS)
 
 
-def get_weather(city: str) -> str:
+# The server holds the model to the schema; left free, it sometimes asks about another city.
+def get_weather(city: Literal["Paris"]) -> str:
     """Get the current weather in a city."""
-    return f"It is 23 degrees in {city.title()}."
+    return f"It is 23 degrees in {city}."
 
 
 @dataclass
@@ -84,7 +88,7 @@ def run(model, prompt, streamed=True, history=(), **options):
 
 
 def command_line(model, *args):
-    flags = ["--base-url", model.base_url, "--model-name", model.name, "--timeout", 600]
+    flags = ["--base-url", model.base_url, "--model-name", model.name, "--max-turns", 4, "--timeout", 600]
     flags += [f"--param={key}={value}" for key, value in {"api": model.api, **SETTINGS}.items()]
     with spawn("run", *args, *flags) as process:
         out, err = process.communicate()
@@ -108,10 +112,13 @@ def test_the_library_completes_a_task_with_a_tool(model, streamed):
 
 @both_ways
 def test_the_command_line_completes_a_task_with_a_tool(model, streamed):
-    write_agent("Reader", tools=["read_file"])
-    Path("code.txt").write_text("The door code is 4711.")
+    write_agent("Forecaster", prompt="", tools=["weather_tools"])
+    Path("mcp_servers").mkdir()
+    Path("mcp_servers/weather_tools.py").write_text(
+        f"from typing import Literal\nfrom prometheus import tool\n@tool\n{inspect.getsource(get_weather)}"
+    )
 
-    out, log = command_line(model, "Reader", "What does the file code.txt say?", "-vv", *["--json"] * streamed)
+    out, log = command_line(model, "Forecaster", WEATHER, "-vv", *["--json"] * streamed)
 
     assert ('"stream":true' in log) == streamed
     assert {"chat": "/v1/chat/completions", "responses": "/v1/responses"}[model.api] in log
@@ -119,9 +126,10 @@ def test_the_command_line_completes_a_task_with_a_tool(model, streamed):
         events = [json.loads(line) for line in out.splitlines()]
         out = events[-1]["output"]
         assert "".join(event["text"] for event in events if event["type"] == "text") == out
-    assert "4711" in out
+    assert "23" in out and get_weather("Paris") in log
 
 
+@chat_only
 @both_ways
 def test_a_typed_answer_is_an_instance(model, streamed):
     result, _ = run(model, "Ada is 36 years old. Give her name and age.", streamed, output_type=Person)
@@ -129,6 +137,7 @@ def test_a_typed_answer_is_an_instance(model, streamed):
     assert (result.stop_reason, result.output) == ("completed", Person("Ada", 36))
 
 
+@chat_only
 def test_a_schema_file_gives_json_on_standard_output(model):
     fields = {"name": {"type": "string"}, "age": {"type": "integer"}}
     Path("person.json").write_text(json.dumps({"type": "object", "properties": fields, "required": list(fields)}))
@@ -137,6 +146,13 @@ def test_a_schema_file_gives_json_on_standard_output(model):
     out, _ = command_line(model, "Ada is 36 years old. Give her name and age.", *flags)
 
     assert json.loads(out) == {"name": "Ada", "age": 36}
+
+
+@pytest.mark.parametrize("model", ["responses"], indirect=True)
+def test_an_ignored_format_gives_a_valid_answer_or_none(model):
+    result, _ = run(model, "Ada is 36 years old. Give her name and age.", output_type=Person)
+
+    assert (result.stop_reason, type(result.output)) in [("completed", Person), ("invalid_output", type(None))]
 
 
 @dataclass
@@ -153,9 +169,9 @@ def test_a_typed_answer_beside_tools_is_not_invented(model):
 
 @both_ways
 def test_a_tool_result_larger_than_the_window_is_survived(model, window, streamed):
-    report = "It is 23 degrees in Paris.\n" + "No further news.\n" * window
+    report = "It is 23 degrees in Paris.\n" * window
 
-    def get_weather(city: str) -> str:
+    def get_weather(city: Literal["Paris"]) -> str:
         """Get the current weather in a city."""
         return report
 
