@@ -158,7 +158,9 @@ def _unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 _MAX_NESTING = 100
-_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_dumps = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=lambda value: _plain(value)
+).encode
 
 
 def _encode(value: object) -> bytes:
@@ -426,6 +428,21 @@ class AssistantReply:
     origin: str | None = field(default=None, repr=False)
 
 
+_EVENTS = {  # Each type, with what it holds besides `type`, `run_id`, `agent`, `time` and `seq`.
+    "run_started": "prompt system history images model",
+    "run_resumed": "",
+    "retry": "reason wait",
+    "reply": "message final finish usage seconds",
+    "approval_needed": "call_id name arguments setting",
+    "approval": "call_id approved",
+    "tool_started": "call_id name arguments",
+    "tool_finished": "call_id name content seconds",
+    "answer": "valid output feedback",
+    "context_trimmed": "reason before after usage",
+    "run_finished": "stop_reason output error usage turns seconds",
+}  # And "text", a piece of a streamed reply, which has no `time` or `seq` and is not journalled.
+
+
 class Event(dict[str, Any]):
     """A step of a run: JSON data with `type`, `run_id` and `agent`, also readable as attributes."""
 
@@ -483,11 +500,12 @@ class _Leash:
         timeout: float | None = None,
         cancel: threading.Event | None = None,
         on_stop: Callable[[], object] | None = None,
+        taut: bool = False,
     ) -> None:
         self.parent, self.cancel, self.on_stop = self.current.get(), cancel, on_stop
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.timed = timeout is not None or cancel is not None
-        self.taut: bool = self.timed or bool(self.parent and self.parent.taut)
+        self.taut: bool = taut or self.timed or bool(self.parent and self.parent.taut)
         self.reason: str | None = None
         self.children: set[_Leash] = set()
 
@@ -580,6 +598,30 @@ def _detach(work: Callable[..., object], *args: Any) -> threading.Thread:
     return contextvars.Context().run(_spawn, work, *args)
 
 
+_idle_threads: dict[int, list[queue.SimpleQueue[Any]]] = {}  # by process
+
+
+def _lend(work: Callable[[], object]) -> None:
+    """`_spawn` for short work: a thread is kept for a while, since starting one costs as much as a turn."""
+
+    def serve(inbox: queue.SimpleQueue[Any]) -> None:
+        while True:
+            try:
+                inbox.get(timeout=2)()
+                idle.append(inbox)
+            except queue.Empty:
+                with suppress(ValueError):  # Else it has just been taken.
+                    return idle.remove(inbox)
+
+    idle = _idle_threads.setdefault(os.getpid(), [])
+    job = functools.partial(contextvars.copy_context().run, work)
+    try:
+        idle.pop().put(job)
+    except IndexError:
+        (fresh := queue.SimpleQueue[Any]()).put(job)
+        _detach(serve, fresh)
+
+
 def _together(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
     """Do `jobs` in parallel. Those that ignore a stop are left behind."""
     around = _Leash.current.get()
@@ -602,13 +644,16 @@ def _together(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
 
     with _Leash(on_stop=lambda: progress.put(None)) as leash, suppress(queue.Empty):
         for _ in jobs[:_MAX_PARALLEL]:
-            _spawn(work)
+            _lend(work)
         while len(results) + len(errors) < len(jobs):
             progress.get(timeout=_GRACE if leash.reason else None)
     if len(results) < len(jobs):
         leash.check()
         raise errors[min(errors)]
     return [results[index] for index in range(len(jobs))]
+
+
+_NOT_YET = object()  # from a source of items that has none at the moment
 
 
 def _in_order(
@@ -626,7 +671,7 @@ def _in_order(
             stack.callback(leash.stop, "cancelled")
         stack.callback(lambda: [future.cancel() for future in futures])
         for item in items:
-            futures.append(executor.submit(work, item))
+            futures.extend(() if item is _NOT_YET else [executor.submit(work, item)])
             while futures and (len(futures) >= ahead or futures[0].done()):
                 yield futures.popleft().result()
         while futures:
@@ -1451,8 +1496,7 @@ class ToolRegistry:
 
     def close(self) -> None:
         """Stop the MCP servers, those of sub-agents too. They start again when needed."""
-        for each in (*self._servers, *self._closers):
-            each.close()
+        contextvars.Context().run(_together, [each.close for each in (*self._servers, *self._closers)])
 
     def _served(self) -> list[list[Tool]]:
         return _together([server.tools for server in self._servers]) if self._servers else []
@@ -1463,18 +1507,21 @@ class ToolRegistry:
         uses = Counter([*named, *taken, *(each.name for tools in served for each in tools)])
         for server, tools in zip(self._servers, served, strict=True):
             for each in tools:
-                name, number = each.name, itertools.count(2)
-                if uses[name] > 1:
-                    name = stem = _legal_name(f"{server.name[:24]}_{name}")
-                    while name in named or name in uses:
-                        name = f"{stem[:58]}_{next(number)}"
-                named[name] = replace(each, name=name)
+                name = each.name if uses[each.name] == 1 else _free_name(f"{server.name[:24]}_{each.name}", uses)
+                named[name], uses[name] = replace(each, name=name), 1
         return named
 
 
 @functools.lru_cache(1024)
 def _legal_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+
+
+def _free_name(wanted: str, taken: abc.Container[str]) -> str:
+    stem = _legal_name(wanted)
+    return next(
+        name for name in itertools.chain([stem], (f"{stem[:58]}_{n}" for n in itertools.count(2))) if name not in taken
+    )
 
 
 class _Offer(list[_Json]):
@@ -1492,6 +1539,7 @@ class _Offer(list[_Json]):
 _CONNECT_TIMEOUT, _READ_TIMEOUT = 5.0, 600.0
 _MAX_MESSAGE = 128 * 2**20  # bytes in one body, event or line from a server
 _BLOCK = 2**16
+_HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 
 @functools.cache
@@ -1521,6 +1569,8 @@ def _web_url(url: str) -> str:
 def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
     checked = {name.title(): str(value).strip() for name, value in headers.items()}
     for name, value in checked.items():
+        if not re.fullmatch(_HEADER_NAME, name):
+            raise ConfigError(f"{_brief(name)!r} can't name a header. Use letters, digits and hyphens.")
         if not (value.isascii() and value.isprintable()):
             raise ConfigError(
                 f"the key or value for the {name} header has a line break or a character outside ASCII. Copy it again."
@@ -1728,12 +1778,14 @@ def _server_events(stream: Any, fields: dict[str, str]) -> Iterator[str]:
                 if name == "data":  # behind a byte order mark
                     data.append(value.encode())
                 elif name in ("event", "id", "retry", "error"):
-                    fields[name] = value.strip()
-            elif data:
-                if text := b"\n".join(data).strip():
+                    fields["next id" if name == "id" else name] = value.strip()
+            else:
+                if data and (text := b"\n".join(data).strip()):
                     yield text.decode(errors="replace")
                 data.clear()
-                fields.pop("event", None)
+                if fields:  # An id counts only once its event is whole.
+                    fields.pop("event", None)
+                    fields.update({"id": fields.pop("next id")} if "next id" in fields else {})
 
 
 # == 6. Models ====================================================================================
@@ -2061,7 +2113,7 @@ def _joined(value: Any) -> Any:
 
 def _join_piece(blocks: list[_Json], piece: _Json) -> None:
     """Add a streamed piece of reasoning to the block before, if that is of its type and index, and still open."""
-    last = blocks[-1] if blocks else {"data": None}
+    last: _Json = blocks[-1] if blocks else {"data": None}
     is_other = any(last.get(key) != piece.get(key) for key in ("type", "index"))
     if is_other or "data" in last or "data" in piece or (last.get("signature") and piece.get("index") is None):
         blocks.append(last := {})
@@ -2156,7 +2208,7 @@ class _Dialect:
         memory = getattr(holder, "__dict__", {})
         if (known := memory.get("_encoded")) is None or known[0] is not self:
             known = memory["_encoded"] = self, _encode(items(holder, self))[1:-1]
-        return known[1]  # type: ignore[no-any-return]
+        return known[1]
 
     def adapted(self, failure: _Failure, added: Iterable[str], messages: Sequence[Message]) -> _Dialect | None:
         """What the server asks us to change, if that is ours to change."""
@@ -2230,7 +2282,7 @@ class _ChatApi:
         choice = choices[0] if choices else {}
         if usage := body.get("usage") or choice.get("usage"):
             draft.add_usage(usage)
-        if "error" in choice and choice["error"]:
+        if choice.get("error"):
             raise _Failure(choice["error"])
         if choice.get("index"):
             return
@@ -2896,6 +2948,15 @@ class _Transcript:
     def view(self) -> list[Message]:
         return self.head + self.messages[self.cut :] if self.cut else self.messages[:]
 
+    def replay(self, events: Iterable[Event]) -> None:
+        try:
+            for event in events:
+                self.apply(event)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise JournalError(
+                f"run {self.id} is damaged in the journal ({_explain(error)}). Start it anew."
+            ) from error
+
     def apply(self, event: Event) -> None:
         kind = event["type"]
         if "usage" in event and kind != "run_finished":  # Sub-agents' tokens count too.
@@ -2992,7 +3053,7 @@ class _Store(Protocol):
     def _find(self, prefix: str) -> str: ...
     def _claim(self, run_id: str, task: _Json | None) -> typing.ContextManager[_Past]: ...
     def _record(self, run_id: str, event: Event, task: _Json) -> None: ...
-    def _back_up(self, run_id: str, path: Path, before: bytes | None, after: bytes) -> None: ...
+    def _undoable(self, run_id: str, path: Path, before: bytes | None, after: bytes) -> typing.ContextManager[None]: ...
 
 
 _Past = tuple[_Json, list[Message], list[Event]]  # a run's task, its session so far, and its events
@@ -3019,6 +3080,7 @@ class _Run(_Transcript):
         self.root = self.lineage[-1]
         self.lock: threading.RLock = parent.lock if parent else threading.RLock()
         self.asking: threading.Lock = parent.asking if parent else threading.Lock()
+        self.journal = runner.journal
         self.values: dict[int, Any] = {}
         self.repeats: Counter[int] = Counter()
         self.detector = _CutDetector()
@@ -3027,8 +3089,7 @@ class _Run(_Transcript):
         self.over = False
         self.seq = len(self.past)
         self.leash = _Leash()
-        for event in self.past:
-            self.apply(event)
+        self.replay(self.past)
 
     def drive(self) -> None:
         """The loop. It returns with a whole answer, and raises _Stopped for all other ends."""
@@ -3046,6 +3107,8 @@ class _Run(_Transcript):
         started, last = time.monotonic(), self.past[-1] if self.past else {}
         self.over = last.get("run_id") == self.id and last.get("stop_reason") == "completed"
         if self.over:
+            if self.listener:
+                self.listener(self.past[-1])
             return self.result("completed")
         reason, detail = "completed", None
         raised: BaseException | None = None
@@ -3056,7 +3119,6 @@ class _Run(_Transcript):
                 self.drive()
         except _Stopped as stop:
             reason, detail, raised = stop.reason, stop.detail, self.root.crash
-            reason = getattr(cancel, "reason", reason) if reason == "cancelled" else reason
             detail = _explain(raised) if raised else detail or self.explain_stop(reason)
         except KeyboardInterrupt as error:
             reason, detail, raised = "cancelled", self.explain_stop("cancelled"), error
@@ -3118,8 +3180,10 @@ class _Run(_Transcript):
             for run in self.lineage:
                 run.apply(event)
             try:
-                if root.runner.journal and not isinstance(root.crash, JournalError):
-                    root.runner.journal._record(root.id, event, root.opening)
+                if journal := root.journal:
+                    root.journal = None  # After a failure, a later event would leave a gap.
+                    journal._record(root.id, event, root.opening)
+                    root.journal = journal
                 if root.listener and not root.crash:
                     root.listener(event)
             except Exception as error:
@@ -3197,7 +3261,7 @@ class _Run(_Transcript):
         options = {"schema": output.offered if output else None, "on_text": on_text, "on_retry": self.retrying}
         if type(model) is OpenAIModel:  # It wakes on a stop, and so needs no thread.
             return model.complete(view, self.offer, **options)  # type: ignore[arg-type]
-        wanted = _parameters_of(model.complete)
+        wanted = _parameters_of(getattr(model.complete, "__func__", model.complete), inspect.ismethod(model.complete))
         options = {name: value for name, value in options.items() if name in wanted}
         by_name = {"tools": self.offer} if "tools" in wanted else {}
         by_place = [self.offer] if "*" in wanted else []
@@ -3354,9 +3418,10 @@ class _Run(_Transcript):
                 self.emit("tool_finished", call_id=call.id, name=call.name, content=content, seconds=round(seconds, 3))
 
 
-def _parameters_of(complete: Callable[..., Any]) -> set[str]:
+@functools.lru_cache(64)
+def _parameters_of(function: Callable[..., Any], bound: bool) -> set[str]:
     """The keywords that a model takes, and "*" if it takes the tools in second place."""
-    _, *rest = inspect.signature(complete).parameters.values()
+    rest = list(inspect.signature(function).parameters.values())[1 + bound :]
     names = {each.name for each in rest if each.kind is not each.POSITIONAL_ONLY}
     if "tools" not in names and rest:
         if rest[0].kind is rest[0].VAR_KEYWORD:
@@ -3507,9 +3572,8 @@ class AgentRunner:
         """`run`, awaitable and cancellable. Async tools and `on_event` run on the caller's loop."""
         import asyncio
 
-        loop, leash = asyncio.get_running_loop(), _Leash()
+        loop, leash = asyncio.get_running_loop(), _Leash(taut=True)
         news: asyncio.Queue[Event | RunResult | BaseException] = asyncio.Queue()
-        leash.taut = True
 
         def post(item: Event | RunResult | BaseException) -> None:
             loop.call_soon_threadsafe(news.put_nowait, item)
@@ -3569,7 +3633,11 @@ class AgentRunner:
         with ExitStack() as stack:
             past: _Past = (task or {}, [], [])
             if self.journal:
-                past = stack.enter_context(self.journal._claim(run_id, task))
+                try:
+                    with _Leash(self.timeout, cancel):  # It may have to wait for its session.
+                        past = stack.enter_context(self.journal._claim(run_id, task))
+                except _Stopped as stop:
+                    return RunResult(None, stop.reason, error="the run did not get its turn.")
             if past[2] and (owner := past[2][0]["agent"]) != self.name:
                 raise ConfigError(f"run {run_id} belongs to the agent {owner!r}. Resume it with that one.")
             return _Run(self, run_id, past, None, listener, stream and bool(listener)).execute(cancel)
@@ -3984,7 +4052,7 @@ def _grep(pattern: str, paths: list[str], limit: int, private_key: bytes) -> Non
 
     search, is_key = re.compile(pattern, re.MULTILINE).search, re.compile(private_key).match
     # One search of a whole block rules most blocks out; but not cheaply if the pattern can run over line ends.
-    by_line = re.search(r"\[\^|\\[AZzWD\dnxu]|\[[^]]*\\s|\(\?[a-z]*s|\(\?<?!|^\^?\\s", pattern)
+    by_line = re.search(r"\[\^|\\[AZzWD\dnxu]|[\[(|][^]]*\\s|\(\?[a-z]*s|\(\?<?!|^\^?\\s", pattern)
 
     def matches(path: str) -> Any:
         with open(path, "rb") as file:
@@ -4151,9 +4219,10 @@ class _Workspace:
 
     def _replace(self, path: Path, before: bytes | None, text: str) -> None:
         after = _whole(text).encode()
-        if (calling := _calling.get(None)) and (journal := calling[0].root.runner.journal):
-            journal._back_up(calling[0].root.id, path, before, after)
-        _write_atomically(path, after)
+        with ExitStack() as stack:
+            if (calling := _calling.get(None)) and (journal := calling[0].root.runner.journal):
+                stack.enter_context(journal._undoable(calling[0].root.id, path, before, after))
+            _write_atomically(path, after)
 
     def _write_needs(self, arguments: _Json) -> str | None:
         found = self._locate(arguments["path"])
@@ -4184,6 +4253,8 @@ class _Workspace:
             re.compile(pattern)
         except re.error as error:
             raise ToolError(f"the pattern is not valid: {error}. Escape what is meant literally.") from None
+        if glob and glob.count("{") != glob.count("}"):
+            raise ToolError("the glob is not valid: its braces don't pair up.")
         start, advice = self._names(self._locate(path)), "Narrow the pattern, the path or the glob."
         found: Iterable[Sequence[str]] = self._walk(start)
         if not self.root.joinpath(*start).is_dir():
@@ -4491,6 +4562,7 @@ _LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 _META = "io.modelcontextprotocol/"
 _IDENTITY = {"name": "prometheus", "version": __version__}
 _MCP_TIMEOUT, _MAX_PAGES = 120.0, 1000
+_TOOLS_FRESH = 300.0  # seconds; not every server can tell us of a change
 _INHERITED = (
     "HOME LOGNAME PATH SHELL TERM USER LANG APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA "
     "PATHEXT PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE WINDIR"
@@ -4530,7 +4602,8 @@ class _Link:
         self.waiting: dict[Any, queue.SimpleQueue[Any]] = {}
         self.ids = itertools.count(1)
         self.version: str | None = None
-        self.tools: list[Tool] | None = None
+        self.tools: list[Tool] = []
+        self.fresh_until = 0.0
         self.lost: str | None = None
         self.pid = os.getpid()
 
@@ -4538,7 +4611,16 @@ class _Link:
         raise NotImplementedError
 
     def close(self) -> None:
-        self.lose("was closed")
+        self.lose("was closed.")
+
+    def last_words(self) -> str:
+        return ""
+
+    def unreachable(self, error: OSError) -> ToolError:
+        place = urlsplit(self.params.get("url", "")).netloc
+        return ToolError(
+            f"the MCP server {self.name} can't be reached at {place}: {error}. Check that it runs, and its url."
+        )
 
     def open(self) -> None:
         try:
@@ -4586,7 +4668,7 @@ class _Link:
                     self.send(_rpc(id=id, method=method, params=params), headers or {})
                     reply = box.get()
         except OSError as error:
-            raise ToolError(f"the MCP server {self.name} can't be reached: {_explain(error)}.") from error
+            raise self.unreachable(error) from error
         finally:
             del self.waiting[id]
         if reply is not None:
@@ -4598,7 +4680,7 @@ class _Link:
         _check()
         raise ToolError(
             f"the MCP server {self.name} timed out: no answer to {method} in {self.timeout:g} s, "
-            "so its outcome is unknown. client_session_timeout_seconds gives it longer."
+            f"so its outcome is unknown. Raise its timeout (client_session_timeout_seconds).{self.last_words()}"
         )
 
     def cancel(self, id: int) -> None:
@@ -4611,6 +4693,7 @@ class _Link:
         error = error if isinstance(error, dict) else {"message": error or reply}
         said = f"answered {status}" if status != 200 else "says"
         message = f"the MCP server {self.name} {said}: {_mask(_brief(_text(error.get('message')), 2000))}"
+        message += {401: " Check its headers.", 403: " Check its headers.", 404: " Check its url."}.get(status, "")
         data = error.get("data")
         raise _RpcError(message, error.get("code"), status, data if isinstance(data, dict) else None)
 
@@ -4620,7 +4703,7 @@ class _Link:
             if not isinstance(each, dict) or isinstance(each.get("id"), dict | list):
                 continue
             if each.get("method") == "notifications/tools/list_changed":
-                self.tools = None
+                self.fresh_until = 0
             elif "method" in each and "id" in each:
                 refusal = {"error": {"code": -32601, "message": "Method not found"}}
                 self.tell(id=each["id"], **({"result": {}} if each["method"] == "ping" else refusal))
@@ -4649,10 +4732,10 @@ class _StdioLink(_Link):
             self.process = _Process(
                 argv, stdin=subprocess.PIPE, stderr=subprocess.PIPE, env=env, cwd=self.params.get("cwd")
             )
-        except OSError as error:
-            raise ToolError(
-                f"the MCP server {self.name} can't start: {error}. Install {command}, or correct the command."
-            ) from None
+        except (OSError, ValueError) as error:
+            cure = f"Install {command}, or correct the command" if isinstance(error, OSError) else "Correct its env"
+            cure = cure if os.path.isdir(self.params.get("cwd") or ".") else "Correct its cwd"
+            raise ToolError(f"the MCP server {self.name} can't start: {error}. {cure}.") from None
         self.encoding = self.params.get("encoding") or "utf-8"
         self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.stderr = _Clip(4000)
@@ -4689,11 +4772,12 @@ class _StdioLink(_Link):
         self.draining.join(_GRACE)
         with suppress(Exception):
             why = f"exited with code {self.process.popen.wait(_GRACE)}"
-        last = "\n".join((self.stderr.head + self.stderr.tail).decode(errors="replace")[-2000:].splitlines()[-10:])
-        self.lose(
-            f"{why}. Nothing was sent again; the next call restarts it." + _mask(f" It said:\n{last}") * bool(last)
-        )
+        self.lose(f"{why}. Nothing was sent again; the next call restarts it.{self.last_words()}")
         self.close()
+
+    def last_words(self) -> str:
+        lines = (self.stderr.head + self.stderr.tail).decode(errors="replace")[-2000:].splitlines()[-10:]
+        return _mask("\n".join([" It said:", *lines])) if lines else ""
 
     def _mourn(self) -> None:
         """End the server's children with it: they would hold its pipes open."""
@@ -4750,7 +4834,10 @@ class _HttpLink(_Link):
             with self.http.request("GET", self.url, None, {**headers, "Last-Event-ID": last}, None) as response:
                 self.read(response, box, fields)
         if box and box.empty():
-            raise _RpcError(f"the MCP server {self.name} ended its reply without a result, so the outcome is unknown.")
+            raise _RpcError(
+                f"the MCP server {self.name} ended its reply without a result"
+                + (", so the outcome is unknown." if "name" in message["params"] else ". Check its url.")
+            )
 
     def read(self, response: HTTPResponse, box: queue.SimpleQueue[Any] | None, fields: dict[str, str]) -> None:
         if response.status >= 300:
@@ -4795,7 +4882,9 @@ class _SseLink(_HttpLink):
             endpoint = box.get()
         _check()
         if isinstance(endpoint, OSError):
-            raise ToolError(f"the MCP server {self.name} can't be reached: {_explain(endpoint)}.") from endpoint
+            raise self.unreachable(endpoint) from endpoint
+        if isinstance(endpoint, _RpcError):
+            raise endpoint
         if not endpoint or _origin(url := urljoin(self.url, endpoint)) != _origin(self.url):
             raise ToolError(f"the MCP server {self.name} named no endpoint of its own origin. Check its url and type.")
         self.url = url
@@ -4806,11 +4895,10 @@ class _SseLink(_HttpLink):
         headers = {**self.headers, "Accept": "text/event-stream"}
         try:
             with suppress(_Stopped), self.http.request("GET", self.url, None, headers, None) as response:
-                if response.status != 200:
-                    raise OSError(f"it answered {response.status} {response.reason}")
+                self.read(response, None, fields)  # to raise on a refusal
                 for data in _server_events(response, fields):
                     box.put(data) if fields.get("event") == "endpoint" else self.receive(_json_or_text(data))
-        except OSError as error:
+        except (OSError, _RpcError) as error:
             box.put(error)
         self.lose("closed its stream. Nothing was sent again; the next call reconnects.")
 
@@ -4830,7 +4918,7 @@ def _mirrored(schema: Any, path: tuple[str, ...] = ()) -> dict[str, tuple[str, .
     rest = {key: value for key, value in schema.items() if key not in ("properties", "x-mcp-header")}
     found: list[tuple[str, tuple[str, ...]]] = []
     if (name := schema.get("x-mcp-header", ...)) is not ...:
-        is_token = isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)
+        is_token = isinstance(name, str) and re.fullmatch(_HEADER_NAME, name)
         if not (path and is_token and schema.get("type") in ("string", "integer", "boolean")):
             raise ValueError(name)
         found.append((f"Mcp-Param-{name}", path))
@@ -4841,28 +4929,39 @@ def _mirrored(schema: Any, path: tuple[str, ...] = ()) -> dict[str, tuple[str, .
     return dict(found)
 
 
-def _mcp_text(result: _Json) -> str:
+def _mcp_text(result: _Json, if_nothing: str) -> str:
     """A call's result as the model should read it."""
-    parts = []
-    for item in result.get("content") or ():
-        body = item.get("resource") or item
-        if isinstance(body.get("text"), str):
-            parts.append(body["text"])
-        else:
-            size = len(body.get("data") or body.get("blob") or "") * 3 // 4
-            facts = (
-                item.get("type"),
-                *map(body.get, ("mimeType", "name", "uri")),
-                size and f"{size:,} bytes, not shown",
-            )
-            parts.append(f"[{', '.join(str(fact) for fact in facts if fact)}]")
-    if (structured := result.get("structuredContent")) is not None:
+    content = result.get("content") or []
+    parts = list(map(_mcp_part, content if isinstance(content, list) else [content]))
+    if (structured := result.get("structuredContent")) is not None:  # Usually the text says it too.
         value = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
-        said = [_json_or_text(part) for part in parts]
-        forms = ([_text(each) for each in value] if isinstance(value, list) else None, [_text(value)])
-        if not (structured in said or value in said or value == said or parts in forms):
+        said = list(map(_json_or_text, parts))
+        forms = ([_text(value)], list(map(_text, value)) if isinstance(value, list) else None)
+        if not parts or not (structured in said or value in (*said, said, content) or parts in forms):
             parts.append(_dumps(structured))
-    return "\n".join(parts) or "ok"
+    return "\n".join(parts) if parts else if_nothing
+
+
+def _mcp_part(item: Any) -> str:
+    if not isinstance(item, dict) or not isinstance(body := item.get("resource") or item, dict):
+        return _text(item)
+    if "text" in body:
+        return _text(body["text"])
+    size = len(str(body.get("data") or body.get("blob") or "")) * 3 // 4
+    facts = (item.get("type"), *map(body.get, ("mimeType", "name", "uri")), size and f"{size:,} bytes, not shown")
+    return f"[{', '.join(str(fact) for fact in facts if fact)}]"
+
+
+_SERVER_PARAMS = {
+    "command": (str, PurePath),
+    "cwd": (str, PurePath),
+    "args": (list, tuple),
+    "env": (dict, Mapping),
+    "headers": (dict, Mapping),
+    "url": (str,),
+    "encoding": (str,),
+}
+_TOOL_FILTERS = ("allowed_tool_names", "blocked_tool_names")
 
 
 class _MCPServer(_ToolServer):
@@ -4874,7 +4973,7 @@ class _MCPServer(_ToolServer):
 
     _link_types: ClassVar[tuple[type[_Link], ...]]
     _needed: ClassVar[str] = "url"
-    _open: ClassVar[set[_MCPServer]] = set()
+    _open: ClassVar[dict[str, _MCPServer]] = {}  # by `key`
 
     def __init__(
         self,
@@ -4888,33 +4987,51 @@ class _MCPServer(_ToolServer):
         max_list_pages: int | None = None,
         **options: Any,
     ) -> None:
-        self.params = dict(params)
-        if not self.params.get(self._needed):
-            raise ConfigError(f"{type(self).__name__} needs params={{{self._needed!r}: ...}}.")
+        self.params, self.tool_filter = dict(params), tool_filter or {}
         try:
-            place = self.params["command"] if self._needed == "command" else urlsplit(_web_url(params["url"])).netloc
-        except ValueError as error:
-            raise ConfigError(f"the MCP server {name or ''}: {error}.") from None
-        self.name = name or Path(place).name
-        guards = {key: options.get(key) for key in ("tool_input_guardrails", "tool_output_guardrails")}
-        guards.update({key: params.get(key) for key in ("auth", "envFile")}, tool_filter=callable(tool_filter))
-        for key in filter(guards.get, guards):
-            raise ConfigError(f"the MCP server {self.name}: this {key} is not supported. Remove it.")
-        self.timeout = float(client_session_timeout_seconds or _MCP_TIMEOUT)
-        self.tool_filter, self.max_pages = tool_filter or {}, max_list_pages or _MAX_PAGES
+            self._check_settings({**options, **params})
+            self.name = name or Path(params.get("command") or urlsplit(params["url"]).netloc).name
+            self.timeout: float = _positive("its timeout", client_session_timeout_seconds, _NUMBERS) or _MCP_TIMEOUT
+        except (ConfigError, ValueError, LookupError) as error:
+            raise ConfigError(f"the MCP server{f' {name}' if name else ''}: {str(error).rstrip('.')}.") from None
+        self.max_pages = max_list_pages or _MAX_PAGES
         self.require_approval = require_approval or (tuning[4] if len(tuning) > 4 else None)
         self.read_only = False  # offer only the tools that say they change nothing
-        self.__setstate__({})
+        self.key = _run_id()
+        self._reset()
 
-    def __getstate__(self) -> _Json:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def _check_settings(self, given: _Json) -> None:
+        if not self.params.get(self._needed):
+            raise ConfigError(f"it needs a {self._needed}")
+        for key, kinds in _SERVER_PARAMS.items():
+            if self.params.get(key) is not None and not isinstance(self.params[key], kinds):
+                raise ConfigError(f"{key} must be a {kinds[0].__name__}, not a {type(self.params[key]).__name__}")
+        for key in filter(given.get, ("tool_input_guardrails", "tool_output_guardrails", "auth", "envFile")):
+            raise ConfigError(f"{key} is not supported. Remove it")
+        if not isinstance(self.tool_filter, Mapping):
+            raise ConfigError(f"tool_filter must be a dict with {' or '.join(_TOOL_FILTERS)}")
+        for key in self.tool_filter.keys() - _TOOL_FILTERS:
+            raise ConfigError(_unknown("tool_filter key", key, _TOOL_FILTERS))
+        "".encode(self.params.get("encoding") or "utf-8")
+        if self._needed == "url":
+            _web_url(self.params["url"])
 
-    def __setstate__(self, state: _Json) -> None:
-        vars(self).update(state)
+    def _reset(self) -> None:
         self._link: _Link | None = None
         self._lock = threading.RLock()
         self._is_coming: Callable[[], bool] = bool  # whether a refused connection is worth a wait
         self._greeted = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._revive, ({name: value for name, value in vars(self).items() if not name.startswith("_")},)
+
+    @classmethod
+    def _revive(cls, state: _Json) -> _MCPServer:
+        """A worker process gets a copy with each task. They must not each start the server."""
+        made = cls.__new__(cls)
+        vars(made).update(state)
+        made._reset()
+        return cls._open.get(made.key, made)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r})"
@@ -4941,17 +5058,26 @@ class _MCPServer(_ToolServer):
         self._greeted = True
         with self._lock:
             link = self._connected()
-            if (tools := link.tools) is None:
-                found = {entry["name"]: entry for entry in self.list_tools()}
-                tools = link.tools = [t for entry in found.values() if (t := self._tool(entry, link))]
-            return tools
+            if time.monotonic() >= link.fresh_until:
+                link.fresh_until = time.monotonic() + _TOOLS_FRESH  # first, so that a change meanwhile counts
+                try:
+                    link.tools = self._tools_of(self.list_tools(), link)
+                except BaseException:
+                    link.fresh_until = 0
+                    raise
+            return link.tools
 
     def list_tools(self) -> list[_Json]:
         """The server's own descriptions of its tools."""
         entries: list[_Json] = []
         cursors: list[_Json] = [{}]
         while len(cursors) <= self.max_pages:
-            page = self._ask("tools/list", cursors[-1])
+            try:
+                page = self._ask("tools/list", cursors[-1])
+            except _RpcError as error:
+                if error.code != -32601:  # Else it serves other things than tools.
+                    raise
+                page = {}
             entries += (e for e in page.get("tools") or () if isinstance(e, dict) and isinstance(e.get("name"), str))
             if page.get("nextCursor") is None or {"cursor": page["nextCursor"]} in cursors:
                 return entries
@@ -4963,35 +5089,35 @@ class _MCPServer(_ToolServer):
     def close(self) -> None:
         """Stop the server. It starts again when it is next needed."""
         link, self._link = self._link, None
-        self._open.discard(self)
+        if self._open.get(self.key) is self:
+            del self._open[self.key]
         if link and link.pid == os.getpid():
             link.close()
 
     @classmethod
     def _close_all(cls) -> None:
-        for server in list(cls._open):
+        for server in list(cls._open.values()):
             server.close()
 
     def _connected(self) -> _Link:
         with self._lock:
-            while not self._link or self._link.lost or self._link.pid != os.getpid():
+            link = self._link
+            while not link or link.lost or link.pid != os.getpid():
                 try:
-                    self._link = self._opened()
-                    break
+                    return self._opened()
                 except ToolError as error:
                     if not (isinstance(error.__cause__, ConnectionRefusedError) and self._is_coming()):
                         raise
                     _sleep(0.05)
-            if self not in self._open:
-                self._open.add(self)
-                atexit.unregister(_MCPServer._close_all)
-                atexit.register(_MCPServer._close_all)
-            return self._link
+            return link
 
     def _opened(self) -> _Link:
+        self._open[self.key] = self
+        atexit.unregister(_MCPServer._close_all)
+        atexit.register(_MCPServer._close_all)
         refusals = []
         for kind in self._link_types:
-            link = kind(self)
+            link = self._link = kind(self)  # now, so that `close` can end a slow start
             try:
                 link.open()
                 return link
@@ -5008,48 +5134,49 @@ class _MCPServer(_ToolServer):
             named = {"Mcp-Name": _header_value(params["name"])} if "name" in params else {}
             try:
                 result = link.ask(method, params, {**named, **(headers or {})} if link.version == _MODERN else {})
-            except ToolError:
-                if link.lost is _EXPIRED and not attempt:  # It was refused, so nothing is repeated.
-                    continue
+            except _RpcError as error:
+                if link.lost is _EXPIRED and error.status in (400, 404) and not attempt:
+                    continue  # It was refused, so nothing is repeated.
                 raise
-            if result.get("resultType", "complete") == "complete":
+            if (kind := result.get("resultType", "complete")) == "complete":
                 return result
-            if result["resultType"] != "input_required" or result.get("inputRequests") or "requestState" not in result:
+            if kind != "input_required" or result.get("inputRequests") or "requestState" not in result:
                 break
             params = {**params, "requestState": result["requestState"]}
         raise ToolError(f"the MCP server {self.name} asks for input that this client can't give.")
 
-    def _tool(self, entry: _Json, link: _Link) -> Tool | None:
-        name, schema = entry["name"], entry.get("inputSchema")
-        schema = {**(schema if isinstance(schema, dict) else {}), "type": "object"}
-        allowed = self.tool_filter.get("allowed_tool_names")
-        if (
-            name in (self.tool_filter.get("blocked_tool_names") or ())
-            or (allowed is not None and name not in allowed)
-            or (entry.get("execution") or {}).get("taskSupport") == "required"
-            or (self.read_only and not (entry.get("annotations") or {}).get("readOnlyHint"))
-        ):
-            return None
-        try:
-            mirrored = _mirrored(schema) if isinstance(link, _HttpLink) and link.version == _MODERN else {}
-        except ValueError:
-            return None
-        shared: _Json = {}
-        return Tool(
-            _legal_name(name),
-            str(entry.get("description") or entry.get("title") or ""),
-            _with_shared(_portable(schema, shared), shared),
-            functools.partial(self._call, name, mirrored),
-            self._needs_approval(name),
-            checks_itself=True,
-        )
+    def _tools_of(self, entries: list[_Json], link: _Link) -> list[Tool]:
+        by_name = {entry["name"]: entry for entry in entries}
+        tools, taken = [], set(by_name)
+        for name, entry in by_name.items():
+            with suppress(ValueError, TypeError, AttributeError):  # A malformed entry spares the others.
+                if self._is_wanted(entry):
+                    taken.add(legal := name if name == _legal_name(name) else _free_name(name, taken))
+                    tools.append(self._tool(legal, entry, link))
+        return tools
 
-    def _needs_approval(self, name: str) -> bool:
-        policy = self.require_approval
+    def _is_wanted(self, entry: _Json) -> bool:
+        allowed, blocked = map(self.tool_filter.get, _TOOL_FILTERS)
+        if entry["name"] in (blocked or ()) or (allowed is not None and entry["name"] not in allowed):
+            return False
+        needs_tasks = (entry.get("execution") or {}).get("taskSupport") == "required"
+        return not needs_tasks and (not self.read_only or (entry.get("annotations") or {}).get("readOnlyHint") is True)
+
+    def _tool(self, legal_name: str, entry: _Json, link: _Link) -> Tool:
+        name, schema, policy = entry["name"], entry.get("inputSchema"), self.require_approval
+        schema, shared = {**(schema if isinstance(schema, dict) else {}), "type": "object"}, _Json()
+        mirrored = _mirrored(schema) if isinstance(link, _HttpLink) and link.version == _MODERN else {}
         if isinstance(policy, Mapping):
             always = policy.get("always")
             policy = name in always.get("tool_names", ()) if isinstance(always, Mapping) else policy.get(name)
-        return policy not in (None, False, "never")
+        return Tool(
+            legal_name,
+            str(entry.get("description") or entry.get("title") or ""),
+            _with_shared(_portable(schema, shared), shared),
+            functools.partial(self._call, name, mirrored),
+            needs_approval=policy not in (None, False, "never"),
+            checks_itself=True,
+        )
 
     def _call(self, name: str, mirrored: dict[str, tuple[str, ...]], /, **arguments: Any) -> str:
         headers = {}
@@ -5059,10 +5186,8 @@ class _MCPServer(_ToolServer):
                     headers[header] = _header_value(value)
         result = self._ask("tools/call", {"name": name, "arguments": arguments}, headers)
         if result.get("isError"):
-            raise ToolError(
-                _mcp_text(result) if result.get("content") or result.get("structuredContent") else "the tool failed"
-            )
-        return _mcp_text(result)
+            raise ToolError(_mcp_text(result, "the tool failed"))
+        return _mcp_text(result, "ok")
 
 
 class MCPServerStdio(_MCPServer):
@@ -5159,7 +5284,7 @@ class _StandInModel:
 
     def __post_init__(self) -> None:
         """Check the bounds of an instance that the file makes itself."""
-        for name, schema in _bounded_fields(type(self)).items():
+        for name, schema in _bounded_fields(typing.cast(Any, type(self))).items():
             if (value := getattr(self, name)) is not None and value != schema.get("default"):
                 _validate({"properties": {name: schema}}, {name: _plain(value)})
 
@@ -5319,18 +5444,8 @@ def _expanded(value: Any, project: Path) -> Any:
 
 def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     kinds = {"stdio": MCPServerStdio, "sse": MCPServerSse, "http": MCPServerStreamableHttp}
-    shapes = {
-        "command": "string",
-        "args": "array",
-        "env": "object",
-        "cwd": "string",
-        "url": "string",
-        "headers": "object",
-    }
-    keys = {"timeout": {"type": "number", "exclusiveMinimum": 0}} | {
-        key: {"type": kind} for key, kind in shapes.items()
-    }
-    entry = _validate({"type": "object", "properties": keys}, entry)
+    if not isinstance(entry, dict):
+        raise ConfigError("it must be an object.")
     kind = str(entry.get("type") or ("http" if "url" in entry else "stdio")).lower()
     kind = re.sub("^streamable[-_]?", "", kind)
     if kind not in kinds:
@@ -5613,7 +5728,11 @@ class _Project(Mapping[str, AgentRunner]):
             max_turns=runner.max_turns,
             token_budget=runner.token_budget,
             timeout=runner.timeout,
-            model_names={each.name: each.model.name for each in (*self._built.values(), runner)},
+            model_names={
+                each.name: each.model.name
+                for each in (*self._built.values(), runner)
+                if isinstance(each.model, OpenAIModel)
+            },
         )
         return {"agent": name, "options": vars(options)}
 
@@ -5801,6 +5920,7 @@ CREATE TABLE files (
     digests TEXT NOT NULL, mixed INTEGER NOT NULL, UNIQUE (run, path));
 """
 _RUN_COLUMNS = "id, agent, status, session, started, prompt, summary"
+_SUMMARY = ("output", "error", "usage", "turns", "seconds")
 _ACTIVE = ("queued", "running")
 _MAX_WAITING = 10_000
 
@@ -5815,7 +5935,7 @@ def _digest(data: bytes | None) -> str:
     return "none" if data is None else hashlib.sha256(data).hexdigest()
 
 
-def _try_lock(handle: int) -> bool:
+def _try_lock(handle: int, shared: bool = False) -> bool:
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -5824,32 +5944,136 @@ def _try_lock(handle: int) -> bool:
         else:
             import fcntl
 
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True
 
 
+@functools.cache
+def _held_locks() -> set[int]:
+    """The lock files that we hold. A forked child lets go of them, or it would pass for us."""
+    held: set[int] = set()
+
+    def let_go() -> None:
+        with open(os.devnull) as nothing:
+            while held:
+                os.dup2(nothing.fileno(), held.pop())
+
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=let_go)
+    return held
+
+
 @contextmanager
-def _locked(path: str, patience: float) -> Iterator[bool]:
-    """Hold a lock file, which the system frees if we die. Yields whether we got it."""
+def _locked(path: str, patience: float) -> Iterator[None]:
+    """Hold a lock file, which the system frees if we die. Raises TimeoutError."""
     deadline = time.monotonic() + patience
     while True:
         handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        held = _try_lock(handle)
-        if held and os.fstat(handle).st_nlink:  # Else its last holder has just removed it.
+        if (held := _try_lock(handle)) and os.fstat(handle).st_nlink:  # Else its last holder has just removed it.
             break
         os.close(handle)
         if not held and time.monotonic() >= deadline:
-            yield False
-            return
-        time.sleep(0.01)
+            raise TimeoutError(f"{path} is locked")
+        _sleep(0.01)
+    _held_locks().add(handle)
     try:
-        yield True
+        yield
     finally:
+        _held_locks().discard(handle)
         with suppress(OSError):
             os.unlink(path)
         os.close(handle)
+
+
+def _is_locked(path: str) -> bool:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return not _try_lock(file.fileno(), shared=True)
+    return False
+
+
+class _Database:
+    """A journal's file: one connection for each process, behind a lock. All failures are JournalErrors."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.locks = path, f"{path}-locks"
+        self._lock = threading.RLock()
+        self._connections: dict[int, sqlite3.Connection] = {}  # One from before a fork is let be.
+
+    def __del__(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if connection := self._connections.pop(os.getpid(), None):
+                connection.close()
+
+    def query(self, sql: str, *values: Any) -> list[Any]:
+        try:
+            with self._lock:
+                connection = self._connections.get(os.getpid()) or self._connect()
+                return connection.execute(sql, values).fetchall()
+        except JournalError:
+            raise
+        except Exception as error:
+            raise self.error(error) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                self.query("BEGIN IMMEDIATE")
+                yield
+                self.query("COMMIT")
+            except BaseException:
+                with suppress(JournalError):
+                    self.query("ROLLBACK")
+                raise
+
+    def parse(self, text: str, keys: Iterable[str] = ()) -> _Json:
+        try:
+            data: _Json = json.loads(text)
+            if missing := set(keys) - data.keys():
+                raise ValueError(f"a record has no {missing.pop()}")
+        except (ValueError, TypeError, AttributeError) as error:
+            raise self.error(ValueError(error)) from None
+        return data
+
+    def error(self, error: Exception) -> JournalError:
+        damaged = isinstance(error, ValueError) or re.search("malformed|not a database|no such|decode", str(error))
+        cure = "It is damaged: move it away" if damaged else "Check the disk's space and permissions"
+        cause = _brief(str(error), 200)
+        return JournalError(
+            f"the journal {self.path} can't be used: {cause}. {cure}, or set PROMETHEUS_STATE elsewhere."
+        )
+
+    def _connect(self) -> sqlite3.Connection:
+        import sqlite3
+
+        os.makedirs(self.locks, 0o700, exist_ok=True)
+        with _locked(f"{self.locks}/set-up", 60), ExitStack() as on_failure:
+            if not self.path.exists():  # Closing a file that SQLite has open would drop its locks.
+                self.path.touch(0o600)
+            connection = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
+            on_failure.callback(connection.close)
+            query = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
+            version, application, tables = connection.execute(query).fetchone()
+            if version > _FORMAT:
+                raise JournalError(f"the journal {self.path} has format {version}, from a newer Prometheus. Upgrade.")
+            if tables and application != _APPLICATION:
+                raise JournalError(f"{self.path} is another program's database. Name another file.")
+            connection.execute("PRAGMA synchronous = NORMAL")
+            if not tables:
+                marks = f"PRAGMA user_version = {_FORMAT}; PRAGMA application_id = {_APPLICATION};"
+                connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {_TABLES} {marks} COMMIT;")
+            on_failure.pop_all()
+        self._connections[os.getpid()] = connection
+        return connection
+
+
+def _stored(data: Any) -> str:
+    return _mask(_whole(_dumps(data)))
 
 
 def _open_approvals(events: Iterable[Event]) -> list[Event]:
@@ -5864,14 +6088,15 @@ def _open_approvals(events: Iterable[Event]) -> list[Event]:
 
 
 class Journal:
-    """Runs and their events in one SQLite file, shared safely among threads and processes."""
+    """Runs and their events in one SQLite file, shared safely among threads and processes.
+
+    Wherever it takes a run's id, a unique prefix is enough.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._locks = f"{self.path}-locks"
-        self._lock = threading.RLock()
-        self._connections: dict[int, sqlite3.Connection] = {}  # One from before a fork is let be.
-        self._query("SELECT 1")
+        self._db = _Database(self.path)
+        self._db.query("SELECT 1")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Journal, (self.path,)
@@ -5883,26 +6108,20 @@ class Journal:
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            if connection := self._connections.pop(os.getpid(), None):
-                connection.close()
-
-    def __del__(self) -> None:
-        with suppress(Exception):
-            self.close()
+        self._db.close()
 
     def runs(self, limit: int | None = None, before: str | None = None) -> Iterator[_Json]:
         """The runs, newest first; with `before`, those older than that run."""
-        newest = self._query("SELECT number FROM runs WHERE id = ?", self._find(before))[0][0] if before else math.inf
+        newest = self._column(self._find(before), "number") if before else math.inf
         left = math.inf if limit is None else limit
         query = f"SELECT number, {_RUN_COLUMNS} FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"
-        while rows := self._query(query, newest, min(left, 500)):
-            yield from (self._describe(*row[1:]) for row in rows)
+        while rows := self._db.query(query, newest, min(left, 100)):
+            yield from (self._describe(row[1:]) for row in rows)
             newest, left = rows[-1][0], left - len(rows)
 
     def run(self, run_id: str) -> _Json:
-        """One run, as `runs` gives it. A unique prefix of its id is enough, here and below."""
-        return self._describe(*self._query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id = ?", self._find(run_id))[0])
+        """One run, as `runs` gives it."""
+        return self._describe(self._row(self._find(run_id), _RUN_COLUMNS))
 
     def events(self, run_id: str, after: int = 0) -> list[Event]:
         """A run's events, its sub-agents' among them, past the `seq` given."""
@@ -5911,162 +6130,104 @@ class Journal:
     def undo(self, run_id: str) -> dict[Path, str]:
         """Put back what a run's file tools changed. Says for each file what was done."""
         run_id, report = self._find(run_id), {}
+        query = "SELECT before, new_folders, digests, mixed FROM files WHERE run = ? AND path = ?"
         with self._owning(run_id):
-            for (number,) in self._query("SELECT rowid FROM files WHERE run = ? ORDER BY rowid DESC", run_id):
-                name, *kept = self._query(
-                    "SELECT path, before, new_folders, digests, mixed FROM files WHERE rowid = ?", number
-                )[0]
-                path = Path(os.fsdecode(name))
+            rows = self._db.query("SELECT path, new_folders FROM files WHERE run = ? ORDER BY rowid DESC", run_id)
+            paths = {name: Path(os.fsdecode(name)) for name, _ in rows}
+            if not any(paths[name].parents[new_folders].exists() for name, new_folders in rows):
+                return dict.fromkeys(paths.values(), "left alone: its folder has moved")
+            for name, path in paths.items():
                 try:
-                    report[path] = _put_back(path, *kept)
+                    report[path] = _put_back(path, *self._db.query(query, run_id, name)[0])
                 except OSError as error:
                     report[path] = f"left alone: {error.strerror}"
         return report
 
     def prune(self, days: float) -> int:
-        """Delete the runs older than `days`, but none that is active or whose session is newer."""
-        cutoff = time.time() - days * 86400
-        with self._transaction():
-            rows = self._query(
-                "SELECT id, status FROM runs WHERE started < ?1 AND (session IS NULL OR session NOT IN "
-                "(SELECT session FROM runs WHERE session IS NOT NULL AND (started >= ?1 OR status = 'queued')))",
-                cutoff,
-            )
-            old = [id for id, status in rows if self._status(id, status) not in _ACTIVE]
-            for run_id, (table, column) in itertools.product(
-                old, (("runs", "id"), ("events", "run"), ("files", "run"))
-            ):
-                self._query(f"DELETE FROM {table} WHERE {column} = ?", run_id)
-        if old:
-            self._query("VACUUM")
-        return len(old)
-
-    # -- The database
-
-    def _query(self, sql: str, *values: Any) -> list[Any]:
-        import sqlite3
-
-        try:
-            with self._lock:
-                connection = self._connections.get(os.getpid()) or self._connect()
-                return connection.execute(sql, values).fetchall()
-        except (sqlite3.Error, OSError) as error:
-            raise self._error(error) from error
-
-    def _error(self, error: Exception) -> JournalError:
-        damaged = isinstance(error, ValueError) or re.search("malformed|not a database|no such", str(error))
-        cure = "It is damaged: move it away" if damaged else "Check the disk's space and permissions"
-        return JournalError(
-            f"the journal {self.path} can't be used: {error}. {cure}, or move the state with PROMETHEUS_STATE."
+        """Delete the runs that have been still for `days`, unless their session has not. Returns how many."""
+        query = (
+            "SELECT id, status, session, max(started, ifnull((SELECT json_extract(data, '$.time') FROM events "
+            "WHERE run = runs.id ORDER BY seq DESC LIMIT 1), 0)) >= ? FROM runs"
         )
-
-    def _connect(self) -> sqlite3.Connection:
-        import sqlite3
-
-        os.makedirs(self._locks, 0o700, exist_ok=True)
-        with _locked(f"{self._locks}/set-up", 60), ExitStack() as on_failure:
-            if not self.path.exists():  # Closing a file that SQLite has open would drop its locks.
-                self.path.touch(0o600)
-            connection = sqlite3.connect(self.path, timeout=60, isolation_level=None, check_same_thread=False)
-            on_failure.callback(connection.close)
-            version, application, tables = connection.execute(
-                "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
-            ).fetchone()
-            if version > _FORMAT:
-                raise JournalError(
-                    f"the journal {self.path} has format {version}, from a newer Prometheus. Upgrade this one."
-                )
-            if tables and application != _APPLICATION:
-                raise JournalError(f"{self.path} is another program's database. Name another file.")
-            connection.execute("PRAGMA synchronous = NORMAL")
-            if not tables:
-                marks = f"PRAGMA user_version = {_FORMAT}; PRAGMA application_id = {_APPLICATION};"
-                connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {_TABLES} {marks} COMMIT;")
-            on_failure.pop_all()
-        self._connections[os.getpid()] = connection
-        return connection
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._lock:
-            self._query("BEGIN IMMEDIATE")
-            try:
-                yield
-                self._query("COMMIT")
-            except BaseException:
-                with suppress(JournalError):
-                    self._query("ROLLBACK")
-                raise
-
-    def _parse(self, text: str) -> Any:
-        try:
-            return json.loads(text)
-        except ValueError as error:
-            raise self._error(error) from None
-
-    @staticmethod
-    def _stored(data: Any) -> str:
-        return _mask(_whole(_dumps(data)))
+        with self._db.transaction():
+            rows = self._db.query(query, time.time() - days * 86400)
+            kept = {
+                (session or id, not session)
+                for id, status, session, recent in rows
+                if recent or self._is_active(id, status)
+            }
+            old = [id for id, _, session, _ in rows if (session or id, not session) not in kept]
+            for run_id, place in itertools.product(old, ("runs WHERE id", "events WHERE run", "files WHERE run")):
+                self._db.query(f"DELETE FROM {place} = ?", run_id)
+        if old:
+            self._db.query("VACUUM")
+        return len(old)
 
     # -- Reading
 
-    def _find(self, prefix: str) -> str:
+    def _ids(self, prefix: str) -> list[str]:
         start = _whole(prefix).strip().lower()
-        rows = self._query("SELECT id FROM runs WHERE id >= ? AND id < ? LIMIT 5", start, f"{start}~")
-        if not rows or not start:
-            raise ConfigError(f"there is no run {_brief(prefix)!r}. `runs` lists them.")
-        if len(rows) > 1:
-            raise ConfigError(
-                f"several runs start with {prefix!r}: {', '.join(row[0] for row in rows)}. Give more of the id."
-            )
-        return str(rows[0][0])
+        rows = self._db.query("SELECT id FROM runs WHERE id >= ? AND id < ? LIMIT 5", start, f"{start}~")
+        return [id for (id,) in rows if start]
 
-    def _events(self, run_id: str, after: int = 0) -> list[Event]:
-        rows = self._query("SELECT data FROM events WHERE run = ? AND seq > ? ORDER BY seq", run_id, after)
-        return [Event(self._parse(data)) for (data,) in rows]
+    def _find(self, prefix: str) -> str:
+        if not (ids := self._ids(prefix)):
+            raise ConfigError(f"there is no run {_brief(prefix)!r}. `runs` lists them.")
+        if len(ids) > 1:
+            raise ConfigError(f"several runs start with {prefix!r}: {', '.join(ids)}. Give more of the id.")
+        return ids[0]
+
+    def _row(self, run_id: str, columns: str) -> Any:
+        for row in self._db.query(f"SELECT {columns} FROM runs WHERE id = ?", run_id):
+            return row
+        raise self._db.error(ValueError(f"run {run_id} is gone"))
+
+    def _column(self, run_id: str, name: str) -> Any:
+        return self._row(run_id, name)[0]
 
     def _task(self, run_id: str) -> _Json:
-        return typing.cast(_Json, self._parse(self._query("SELECT task FROM runs WHERE id = ?", run_id)[0][0]))
+        return self._db.parse(self._column(run_id, "task"))
 
-    def _status(self, run_id: str, status: str) -> str:
-        """A run that is marked as running and has no owner was interrupted."""
-        if status != "running":
-            return status
-        with _locked(f"{self._locks}/{run_id}", 0) as unowned:
-            status = self._query("SELECT status FROM runs WHERE id = ?", run_id)[0][0]
-            return "interrupted" if unowned and status == "running" else status
+    def _events(self, run_id: str, after: int = 0) -> list[Event]:
+        rows = self._db.query("SELECT data FROM events WHERE run = ? AND seq > ? ORDER BY seq", run_id, after)
+        events = [Event(self._db.parse(data, ("type", "run_id", "agent", "time", "seq"))) for (data,) in rows]
+        for seq, event in enumerate(events, after + 1):
+            if event["seq"] != seq or not all(map(event.__contains__, _EVENTS.get(event["type"], "?").split())):
+                raise self._db.error(ValueError(f"run {run_id} has lost all or part of event {seq}"))
+        return events
 
-    def _describe(
-        self, id: str, agent: str, status: str, session: str, started: float, prompt: str, summary: str | None
-    ) -> _Json:
-        run = dict(run_id=id, agent=agent, status=status, session=session, started=started, prompt=prompt)
-        if summary and status not in _ACTIVE:
-            run.update(self._parse(summary))
-        else:
-            run["status"] = self._status(id, status)
-            if run["status"] not in (status, "interrupted"):  # It has just ended.
-                return self.run(id)
-            sofar = self._transcript(id)
+    def _is_active(self, run_id: str, status: str) -> bool:
+        return status == "queued" or (status == "running" and _is_locked(f"{self._db.locks}/{run_id}"))
+
+    def _describe(self, row: Sequence[Any]) -> _Json:
+        run = dict(zip(("run_id", "agent", "status", "session", "started", "prompt"), row, strict=False))
+        run_id, status, summary = run["run_id"], run["status"], row[-1]
+        if status == "running" and not self._is_active(run_id, status):  # Its owner has died, or just finished.
+            if (now := self._row(run_id, _RUN_COLUMNS)) != row:
+                return self._describe(now)
+            run["status"] = "interrupted"
+        if status in _ACTIVE:
+            sofar = self._transcript(run_id)
             run.update(output=None, error=None, usage=sofar.usage.to_dict(), turns=len(sofar.turns), seconds=None)
+        else:
+            run.update(self._db.parse(summary, _SUMMARY))
         if status == "needs_approval":
-            run["pending"] = _open_approvals(self._events(id))
+            run["pending"] = _open_approvals(self._events(run_id))
         return run
 
     def _transcript(self, run_id: str) -> _Transcript:
         transcript = _Transcript(run_id)
-        for event in self._events(run_id):
-            transcript.apply(event)
+        transcript.replay(self._events(run_id))
         return transcript
 
-    def _conversation(self, session: str, before: float) -> list[Message]:
-        messages = []
-        for run_id, status in self._query(
-            "SELECT id, status FROM runs WHERE session = ? AND number < ? ORDER BY number", session, before
-        ):
+    def _conversation(self, session: str, before: float) -> Iterator[Message]:
+        query = "SELECT id, status FROM runs WHERE session = ? AND number < ? ORDER BY number"
+        for run_id, status in self._db.query(query, session, before):
             transcript = self._transcript(run_id)
             if transcript.turns or status != "failed":  # A prompt that was refused would be again.
-                messages += transcript.messages
-        return messages
+                yield from transcript.messages
+                cut_off = transcript.started.intersection(transcript.pending)
+                yield from (Message("tool", _UNKNOWN_OUTCOME, tool_call_id=id) for id in cut_off)
 
     # -- Writing
 
@@ -6074,69 +6235,68 @@ class Journal:
     def _owning(self, name: str, patience: float = 0.3) -> Iterator[None]:
         with ExitStack() as stack:
             try:
-                held = stack.enter_context(_locked(f"{self._locks}/{name}", patience))
+                stack.enter_context(_locked(f"{self._db.locks}/{name}", patience))
+            except TimeoutError:
+                raise _Busy(
+                    f"run {name} is running in another process or thread. Wait for it, or stop that one."
+                ) from None
             except OSError as error:
-                raise self._error(error) from error
-            if not held:
-                raise _Busy(f"run {name} is running in another process or thread. Wait for it, or stop that one.")
+                raise self._db.error(error) from error
             yield
 
     @contextmanager
     def _claim(self, run_id: str, task: _Json | None) -> Iterator[_Past]:
+        """Become the one who drives a run, new or known, and the one whose turn it is in its session."""
         with self._owning(run_id), ExitStack() as stack:
-            number, events = math.inf, []
-            for number, stored in self._query("SELECT number, task FROM runs WHERE id = ?", run_id):  # noqa: B007
-                task, events = self._parse(stored), self._events(run_id)
-            if any(event.get("seq") != seq for seq, event in enumerate(events, 1)):
-                raise self._error(ValueError(f"run {run_id} has lost events"))
-            earlier = []
+            number, events, earlier = math.inf, [], []
+            for row in self._db.query("SELECT number, task FROM runs WHERE id = ?", run_id):
+                number, events = row[0], self._events(run_id)
+                task = self._db.parse(row[1], () if events else ["prompt"])
             if session := (task or {}).get("session"):
-                stack.enter_context(self._owning(_digest(_encode(session)), math.inf))
-                earlier = self._conversation(session, number)
+                turn = _digest(_encode(session))
+                if _is_locked(f"{self._db.locks}/{turn}"):
+                    _log.warning("Waiting for another run of the session %s.", session)
+                stack.enter_context(self._owning(turn, math.inf))
+                earlier = list(self._conversation(session, number))
             yield task or {}, earlier, events
 
     def _add(self, run_id: str, agent: str, status: str, task: _Json) -> None:
-        """Note a run. Once it has started, its first event holds the prompt and the history."""
-        kept = (
-            task if status == "queued" else {k: v for k, v in task.items() if k not in ("prompt", "history", "images")}
-        )
-        self._query(
+        title = _brief(_mask(task["prompt"][:2000]), 200)
+        if status != "queued":  # From now on, the first event holds these.
+            task = {key: value for key, value in task.items() if key not in ("prompt", "history", "images")}
+        query = (
             "INSERT INTO runs (id, agent, status, session, started, prompt, task) VALUES (?, ?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT (id) DO UPDATE SET status = excluded.status, task = excluded.task",
-            *(
-                run_id,
-                agent,
-                status,
-                task.get("session"),
-                time.time(),
-                _brief(_mask(task["prompt"][:2000]), 200),
-                self._stored(kept),
-            ),
+            "ON CONFLICT (id) DO UPDATE SET status = excluded.status, task = excluded.task"
         )
+        self._db.query(query, run_id, agent, status, task.get("session"), time.time(), title, _stored(task))
 
     def _update(self, run_id: str, **columns: str) -> None:
-        self._query(
-            f"UPDATE runs SET {', '.join(f'{name} = ?' for name in columns)} WHERE id = ?", *columns.values(), run_id
-        )
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        self._db.query(f"UPDATE runs SET {changes} WHERE id = ?", *columns.values(), run_id)
+
+    def _amend(self, run_id: str, **changes: Any) -> None:
+        with self._owning(run_id):
+            self._update(run_id, task=_stored({**self._task(run_id), **changes}))
 
     def _record(self, run_id: str, event: Event, task: _Json) -> None:
-        insert = "INSERT INTO events VALUES (?, ?, ?)", run_id, event["seq"], self._stored(event)
+        insert = "INSERT INTO events VALUES (?, ?, ?)", run_id, event["seq"], _stored(event)
         if event["run_id"] != run_id or not event["type"].startswith("run_"):
-            self._query(*insert)
+            self._db.query(*insert)
             return
-        with self._transaction():
-            self._query(*insert)
-            if event.type == "run_started":
-                self._add(run_id, event.agent, "running", task)
-            elif event.type == "run_resumed":
+        with self._db.transaction():
+            self._db.query(*insert)
+            if event["type"] == "run_started":
+                self._add(run_id, event["agent"], "running", task)
+            elif event["type"] == "run_resumed":
                 self._update(run_id, status="running")
             else:
-                summary = {key: event[key] for key in ("output", "error", "usage", "turns", "seconds")}
-                self._update(run_id, status=event.stop_reason, summary=self._stored(summary))
+                self._update(
+                    run_id, status=event["stop_reason"], summary=_stored({key: event[key] for key in _SUMMARY})
+                )
 
     def _decide(self, run_id: str, approved: bool, call_id: str | None = None) -> int:
         """Answer the approvals that a stopped run waits for, or one of them. Returns how many."""
-        with self._owning(run_id), self._transaction():
+        with self._owning(run_id), self._db.transaction():
             events = self._events(run_id)
             asked = [each for each in _open_approvals(events) if call_id in (None, each.call_id)]
             for seq, each in enumerate(asked, len(events) + 1):
@@ -6147,23 +6307,23 @@ class Journal:
     def _conclude(self, run_id: str, reason: str, error: str) -> None:
         """End a run that nobody is driving."""
         with self._owning(run_id):
-            run = {**self.run(run_id), "error": error, "output": None, "stop_reason": reason}
-            facts = {
-                key: run[key]
-                for key in ("run_id", "agent", "stop_reason", "output", "error", "usage", "turns", "seconds")
-            }
-            seq = len(self._events(run_id)) + 1
-            self._record(run_id, Event(type="run_finished", **facts, time=time.time(), seq=seq), {})
+            run, seq = self.run(run_id), len(self._events(run_id)) + 1
+            event = Event({key: run[key] for key in ("run_id", "agent", *_SUMMARY)}, stop_reason=reason, error=error)
+            self._record(run_id, Event(type="run_finished", **event, time=time.time(), seq=seq), {})
 
-    def _back_up(self, run_id: str, path: Path, before: bytes | None, after: bytes) -> None:
-        """Keep a file's first state. Either digest may be on disk, as a crash may come next."""
-        key, digests = (run_id, os.fsencode(path)), f"{_digest(before)} {_digest(after)}"
-        known = self._query("SELECT digests FROM files WHERE run = ? AND path = ?", *key)
-        if known and _digest(before) in known[0][0]:
-            self._query("UPDATE files SET digests = ? WHERE run = ? AND path = ?", digests, *key)
+    @contextmanager
+    def _undoable(self, run_id: str, path: Path, before: bytes | None, after: bytes) -> Iterator[None]:
+        """Keep a file's first state, around a write. Until that is over, either state may be on disk."""
+        key, old, new = (run_id, os.fsencode(path)), _digest(before), _digest(after)
+        update = "UPDATE files SET digests = ? WHERE run = ? AND path = ?"
+        known = self._db.query("SELECT digests FROM files WHERE run = ? AND path = ?", *key)
+        if known and old in known[0][0]:
+            self._db.query(update, f"{old} {new}", *key)
         else:  # If another hand has changed it in between, that change must survive an undo.
             new_folders = sum(not parent.exists() for parent in path.parents)
-            self._query("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)", *key, before, new_folders, digests, bool(known))
+            self._db.query("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)", *key, before, new_folders, new, bool(known))
+        yield
+        self._db.query(update, new, *key)
 
 
 def _put_back(path: Path, before: bytes | None, new_folders: int, digests: str, mixed: bool) -> str:
@@ -6184,12 +6344,6 @@ def _put_back(path: Path, before: bytes | None, new_folders: int, digests: str, 
     return "removed"
 
 
-class _Halt(threading.Event):
-    """A `cancel` that can give the run another reason to stop."""
-
-    reason = "cancelled"
-
-
 class _Refusal(PrometheusError):
     """A request that we won't serve, with the HTTP status that says why."""
 
@@ -6198,30 +6352,67 @@ class _Refusal(PrometheusError):
         self.status, self.facts = status, facts
 
 
+_Inbox = queue.SimpleQueue[tuple[int, Event] | None]  # events, each with the latest `seq`; then None
+
+
 class _Job:
-    """A run that waits or works in this process. Its `listeners` get (seq, event), then None."""
+    """A run that waits or works in this process, and those who listen to it."""
 
-    def __init__(self, run_id: str, session: str | None) -> None:
-        self.id, self.session = run_id, session
-        self.listeners: list[queue.SimpleQueue[Any]] = []
-        self.halt: _Halt | None = None  # once a worker has it
-        self.seq = 0
+    def __init__(self, run_id: str, session: str | None, durable: bool = True) -> None:
+        self.id, self.session, self.durable = run_id, session, durable
+        self.leash: _Leash | None = None  # once a worker has it
+        self.inboxes: list[_Inbox] = []
+        self.seq, self.over = 0, False
+        self.unsaved: list[Event] = []  # text that is not in the journal yet
+        self.lock = threading.Lock()
 
-    def hear(self, event: Event) -> None:
-        self.seq = event.get("seq", self.seq)
-        for listener in self.listeners:
-            listener.put((self.seq, event))
+    def hear(self, event: Event | None) -> None:
+        """Pass an event on; or, for None, that there will be no more."""
+        with self.lock:
+            if event is None:
+                self.over = True
+            elif event["type"] == "text":
+                self.unsaved.append(event)
+            else:
+                self.seq = event["seq"]
+                self.unsaved = [each for each in self.unsaved if each["run_id"] != event["run_id"]]
+            for inbox in self.inboxes:
+                inbox.put(None if event is None else (self.seq, event))
+
+    @contextmanager
+    def listening(self) -> Iterator[Iterator[tuple[int, Event | None]]]:
+        """What is heard from now on, and (0, None) for each idle second."""
+
+        def heard() -> Iterator[tuple[int, Event | None]]:
+            while True:
+                try:
+                    yield from iter(functools.partial(inbox.get, timeout=1), None)
+                    return
+                except queue.Empty:
+                    yield 0, None
+
+        inbox: _Inbox = queue.SimpleQueue()
+        with self.lock:
+            for item in [(self.seq, event) for event in self.unsaved] + [None] * self.over:
+                inbox.put(item)
+            self.inboxes.append(inbox)
+        try:
+            yield heard()
+        finally:
+            with self.lock:
+                self.inboxes.remove(inbox)
 
 
 class _Jobs:
     """A bounded queue of journalled runs, and the workers that drive them."""
 
     def __init__(self, project: _Project, journal: Journal, workers: int) -> None:
-        self.project, self.journal, self.spare = project, journal, workers
+        self.project, self.journal = project, journal
+        self.workers = self.spare = workers
         self.jobs: dict[str, _Job] = {}
         self.ready: deque[_Job] = deque()
         self.sessions: dict[str, deque[_Job]] = {}  # Only the first of each may run.
-        self.workers, self.stopping = workers, False
+        self.stopping = False
         self.lock = threading.RLock()
         self.agent = functools.cache(self._agent)
 
@@ -6229,95 +6420,112 @@ class _Jobs:
         runner = self.project.chosen(name, self.journal)
         return runner, self.project.settings(name, runner)
 
-    def accept(self, agent: str, task: _Json, listener: queue.SimpleQueue[Any] | None = None) -> str:
-        """Put a job on disk, and in line."""
-        run_id, settings = _run_id(), self.agent(agent)[1]
+    def accept(self, agent: str, task: _Json, job: _Job) -> None:
+        """Put a job on disk, and in line. Only a `durable` one is taken up after a restart."""
+        task = {**task, "settings": self.agent(agent)[1], "served": True, "durable": job.durable}
         with self.lock:
             if self.stopping:
                 raise _Refusal(503, "the server is stopping. Try again when it is back.")
             if len(self.jobs) - (self.workers - self.spare) >= _MAX_WAITING:
                 raise _Refusal(429, f"{_MAX_WAITING:,} jobs are waiting. Try again later.")
-            self.journal._add(run_id, agent, "queued", {"job": True, **task, "settings": settings})
-            self._enter(_Job(run_id, task.get("session")), listener)
-        return run_id
+            self.journal._add(job.id, agent, "queued", task)
+            self._enter(job)
+
+    def attend(self, agent: str, task: _Json, job: _Job, listener: Callable[[Event | None], object]) -> _Json:
+        """Accept a job, and wait for the run. `listener` gets None each idle second; if it fails, that cancels."""
+        with job.listening() as heard:
+            self.accept(agent, task, job)
+            try:
+                for _, event in heard:
+                    listener(event)
+            except Exception:
+                with suppress(PrometheusError):
+                    self.cancel(job.id)
+                raise
+        while (run := self.journal.run(job.id))["status"] in _ACTIVE and not self.stopping:
+            time.sleep(0.2)  # Another server has taken it.
+        if run["status"] in (*_ACTIVE, "interrupted") and job.durable:
+            raise _Refusal(503, f"the server is stopping. Run {job.id} goes on when it is back.")
+        return run
+
+    def follow(self, run_id: str, after: int) -> Iterator[Event | None]:
+        """A run's events past `after` until it stops, with a None now and then."""
+        active = True
+        while active and not self.stopping:
+            with ExitStack() as stack:
+                heard = stack.enter_context(job.listening()) if (job := self.jobs.get(run_id)) else None
+                active = bool(job) or self.journal._is_active(run_id, self.journal._column(run_id, "status"))
+                for event in self.journal._events(run_id, after):
+                    after = event.seq
+                    yield event
+                for seq, news in heard or ():
+                    if news is None or seq >= after + ("seq" in news):
+                        after = max(after, seq)
+                        yield news
+            if active and not job:  # Another process drives it.
+                time.sleep(0.3)
+                yield None
 
     def recover(self) -> None:
         """Take up the jobs that an earlier server left."""
-        query = (
-            "SELECT id, session, task FROM runs WHERE status IN ('queued', 'running', 'interrupted') ORDER BY number"
-        )
-        with self.lock:
-            for run_id, session, task in self.journal._query(query):
-                if self.journal._parse(task).get("job") and self.journal.run(run_id)["status"] != "running":
-                    self.journal._update(run_id, status="queued")
-                    self._enter(_Job(run_id, session))
+        query = "SELECT id, status FROM runs WHERE status IN ('queued', 'running', 'interrupted') ORDER BY number"
+        for run_id, status in self.journal._db.query(query):
+            task = self.journal._task(run_id)
+            if task.get("durable") and not self.journal._is_active(run_id, "running"):
+                self._requeue(run_id, task)
+            elif status == "queued" and not task.get("durable"):
+                self.journal._conclude(run_id, "cancelled", "its client is gone.")
 
     def decide(self, run_id: str, approved: bool, call_id: str | None) -> None:
         with self.lock:
-            run = self.journal.run(run_id)
-            if run["status"] != "needs_approval":
-                raise _Refusal(409, f"run {run_id} is not waiting for approval: it is {run['status']}.")
-            if "settings" not in self.journal._task(run_id):
+            status, task = self.journal.run(run_id)["status"], self.journal._task(run_id)
+            if status != "needs_approval":
+                raise _Refusal(409, f"run {run_id} is not waiting for approval: it is {status}.")
+            if "settings" not in task:
                 raise _Refusal(409, f"run {run_id} belongs to a program. Resume it there.")
             if not self.journal._decide(run_id, approved, call_id) and call_id:
                 raise _Refusal(409, f"the call {_brief(call_id)!r} is not waiting for approval.")
-            self.journal._update(run_id, status="queued")
-            self._enter(_Job(run_id, run["session"]))
+            self.journal._amend(run_id, durable=True)
+            self._requeue(run_id, task)
 
     def cancel(self, run_id: str) -> None:
         with self.lock:
             job, status = self.jobs.get(run_id), self.journal.run(run_id)["status"]
-            if job and job.halt and status in _ACTIVE:
-                return job.halt.set()
+            if job and job.leash and status in _ACTIVE:
+                return job.leash.stop("cancelled")
             if status not in ("queued", "interrupted", "needs_approval"):
                 where = "in another process" if status == "running" else "already"
                 raise _Refusal(409, f"run {run_id} can't be cancelled: it is {status} {where}.")
-            self.journal._conclude(run_id, "cancelled", "the run was cancelled.")
-            if job and not job.halt:
+            self.journal._conclude(run_id, "cancelled", "it was cancelled while it waited.")
+            if job and not job.leash:
                 with suppress(ValueError):
                     self.ready.remove(job)
                 self._leave(job)
 
     def stop(self, grace: float = 2.0) -> None:
         """Start nothing more, and interrupt what does not end soon. The next server goes on."""
-        self.stopping = True
-        for last in (False, True):
-            deadline = time.monotonic() + grace
-            while self.spare < self.workers and time.monotonic() < deadline:
-                time.sleep(0.01)
-            for job in () if last else list(self.jobs.values()):
-                if job.halt and not job.halt.is_set():
-                    job.halt.reason = "interrupted"
-                    job.halt.set()
+        self.stopping, attended = True, any(job.inboxes for job in list(self.jobs.values()))
+        self._await_workers(grace)
+        for job in list(self.jobs.values()):
+            with suppress(PrometheusError):
+                if job.leash:
+                    job.leash.stop("interrupted")
+                else:
+                    job.hear(None) if job.durable else self.cancel(job.id)
+        self._await_workers(grace)
+        time.sleep(0.2 * attended)  # for those who wait to get their answers
 
-    def follow(self, run_id: str, after: int) -> Iterator[Event | None]:
-        """A run's events past `after` until it stops, with a None for each idle second."""
-        while True:
-            inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-            with self.lock:
-                if job := self.jobs.get(run_id):
-                    job.listeners = [*job.listeners, inbox]
-            try:
-                active = self.journal.run(run_id)["status"] in _ACTIVE if not job else True
-                for event in self.journal._events(run_id, after):
-                    after = event.seq
-                    yield event
-                for seq, heard in _heard(inbox) if job else ():
-                    if heard is None or seq >= after + ("seq" in heard):
-                        after = max(after, seq)
-                        yield heard
-            finally:
-                with self.lock:
-                    if job:
-                        job.listeners = [each for each in job.listeners if each is not inbox]
-            if not active:
-                return
-            if not job:  # Another process drives it.
-                time.sleep(0.3)
-                yield None
+    def _await_workers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.spare < self.workers and time.monotonic() < deadline:
+            time.sleep(0.01)
 
-    def _enter(self, job: _Job, listener: queue.SimpleQueue[Any] | None = None) -> None:
-        job.listeners += [listener] if listener else []
+    def _requeue(self, run_id: str, task: _Json) -> None:
+        with self.lock:
+            self.journal._update(run_id, status="queued")
+            self._enter(_Job(run_id, task.get("session")))
+
+    def _enter(self, job: _Job) -> None:
         self.jobs[job.id] = job
         if job.session:
             self.sessions.setdefault(job.session, deque()).append(job)
@@ -6328,13 +6536,12 @@ class _Jobs:
         self.ready.append(job)
         if self.spare:
             self.spare -= 1
-            _detach(self._work)
+            contextvars.Context().run(_lend, self._work)
 
     def _leave(self, job: _Job) -> None:
         if self.jobs.get(job.id) is job:  # An approval may have queued it again already.
             del self.jobs[job.id]
-        for listener in job.listeners:
-            listener.put(None)
+        job.hear(None)
         if job.session:
             line = self.sessions[job.session]
             was_first = line[0] is job
@@ -6354,41 +6561,29 @@ class _Jobs:
                     self.spare += 1
                     return
                 job = self.ready.popleft()
-                job.halt = _Halt()
-            try:
-                self._drive(job)
-            except _Busy:
-                continue
-            except Exception as error:
-                _log.warning("run %s failed: %s", job.id, _explain(error))
-                with suppress(JournalError):
-                    if self.journal.run(job.id)["status"] != "failed":
-                        self.journal._conclude(job.id, "failed", _explain(error))
+                job.leash = _Leash(taut=True)
+            with suppress(JournalError):
+                result = job.leash.hold(self._drive, job)
+                # It may have ended before it could say so itself.
+                if result and result.stop_reason != "interrupted" and not result.messages:
+                    self.journal._conclude(job.id, result.stop_reason, result.error or "")
 
-    def _drive(self, job: _Job) -> None:
-        status, stored = self.journal._query("SELECT status, task FROM runs WHERE id = ?", job.id)[0]
-        if status != "queued":  # Another process was quicker.
-            return
-        task = self.journal._parse(stored)
-        name, options = task["settings"]["agent"], task["settings"]["options"]
-        with ExitStack() as stack:
-            if task.get("job"):
-                runner = self.agent(name)[0]
-            else:  # It came from the command line, and keeps its own workspace and model.
-                runner = stack.enter_context(_Project(_Options(**options))).chosen(name, self.journal)
-            result = runner._execute(job.id, None, job.hear, job.halt)
-        _log.info("run %s of %s: %s", job.id, runner.name, result.stop_reason)
-
-
-def _heard(inbox: queue.SimpleQueue[Any]) -> Iterator[tuple[int, Event | None]]:
-    """What a job tells a listener, until it is over; and (0, None) for each idle second."""
-    while True:
+    def _drive(self, job: _Job) -> RunResult | None:
         try:
-            if (item := inbox.get(timeout=1)) is None:
-                return
-        except queue.Empty:
-            item = 0, None
-        yield item
+            status, stored = self.journal._row(job.id, "status, task")
+            if status != "queued":  # Another process was quicker.
+                return None
+            task = self.journal._db.parse(stored)
+            name, options = task["settings"]["agent"], task["settings"]["options"]
+            if task.get("served"):
+                return self.agent(name)[0]._execute(job.id, None, job.hear)
+            with _Project(_Options(**options)) as project:  # From the command line: it keeps its own workspace.
+                return project.chosen(name, self.journal)._execute(job.id, None, job.hear)
+        except _Busy:
+            return None
+        except Exception as error:
+            _log.warning("run %s failed: %s", job.id, _explain(error))
+            return _failed(error)
 
 
 # == 13. Server ===================================================================================
@@ -6397,29 +6592,33 @@ def _heard(inbox: queue.SimpleQueue[Any]) -> Iterator[tuple[int, Event | None]]:
 _MAX_REQUEST = 32 * 2**20
 _MAX_CONNECTIONS = 4096
 _CLIENT_TIMEOUT = 30.0  # seconds to send a whole request, or to take a piece of the answer
-_UNSERVED = (  # parts of a chat request, with the values that ask for nothing
-    ("tools functions stop logprobs top_logprobs logit_bias audio prediction", ()),
-    ("web_search_options", ()),
-    ("tool_choice function_call", ("none", "auto")),
-    ("n", (1,)),
-    ("response_format", ({"type": "text"},)),
-    ("modalities", (["text"],)),
-)
+_UNSERVED: dict[str, tuple[Any, ...]] = {  # parts of a chat request, with the values that ask for nothing
+    **dict.fromkeys(
+        "tools functions stop logprobs top_logprobs logit_bias audio prediction".split(), (False, "", [], {})
+    ),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "web_search_options": (),
+    "n": (1,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
 
 
 def _stopped_short(run: _Json) -> str:
-    cure = f" POST /runs/{run['run_id']}/approve goes on." if run["status"] == "needs_approval" else ""
-    return f"run {run['run_id']} did not complete ({run['status']}): {run['error']}{cure}"
+    run_id, status = run["run_id"], run["status"]
+    cure = f" To go on: `resume {run_id} --yes`, or POST /runs/{run_id}/approve." * (status == "needs_approval")
+    return f"run {run_id} did not complete ({status}): {run['error']}{cure}"
 
 
 class _McpService:
     """Answers MCP messages of both eras, on any transport. It keeps no sessions."""
 
-    def __init__(self, jobs: _Jobs, call: Callable[[str, _Json, Any, _Listener], _Json]) -> None:
-        self.jobs, self.call = jobs, call
+    def __init__(self, jobs: _Jobs) -> None:
+        self.jobs = jobs
+        self.calls: dict[_Job, Any] = {}  # under way, with their requests' ids
 
-    def answer(self, message: Any, notify: Callable[[_Json], None], headers: Any = None) -> tuple[int, Any]:
-        """The HTTP status and the reply, if there is one. `notify` sends progress before it."""
+    def answer(self, message: Any, notify: Callable[[_Json | None], None], headers: Any = None) -> tuple[int, Any]:
+        """The HTTP status and the reply, if there is one. `notify` gets progress, and None now and then."""
         if isinstance(message, list) and message and all(isinstance(each, dict) for each in message):
             replies = [reply for each in message if (reply := self.answer(each, _ignore, headers)[1])]
             return (200, replies) if replies else (202, None)
@@ -6427,9 +6626,11 @@ class _McpService:
         try:
             if not isinstance(message, dict) or message.get("jsonrpc") != "2.0":
                 raise _RpcError("not a JSON-RPC 2.0 message", -32600, 400)
-            if "id" not in message or "method" not in message:
-                return 202, None
             params = message.get("params") or {}
+            if "id" not in message or "method" not in message:
+                if message.get("method") == "notifications/cancelled" and isinstance(params, dict):
+                    self._cancel(params.get("requestId"))
+                return 202, None
             if (
                 type(id) not in (str, int)
                 or not isinstance(params, dict)
@@ -6445,6 +6646,11 @@ class _McpService:
             if message["method"] != "tools/call":
                 result.update(ttlMs=0, cacheScope="private")
         return 200, _rpc(id=id, result=result)
+
+    def _cancel(self, id: Any) -> None:
+        with suppress(ValueError, PrometheusError):  # Without sessions, an id that two calls have is nobody's.
+            (job,) = (job for job, each in list(self.calls.items()) if each == id)
+            self.jobs.cancel(job.id)
 
     @staticmethod
     def _is_modern(method: Any, params: _Json, headers: Any) -> bool:
@@ -6468,7 +6674,9 @@ class _McpService:
             raise _RpcError("unsupported protocol version", -32022, 400, {"supported": [_MODERN], "requested": version})
         return True
 
-    def _result(self, id: Any, method: Any, params: _Json, modern: bool, notify: Callable[[_Json], None]) -> _Json:
+    def _result(
+        self, id: Any, method: Any, params: _Json, modern: bool, notify: Callable[[_Json | None], None]
+    ) -> _Json:
         if method == "tools/list":
             if params.get("cursor") is not None:
                 raise _RpcError("there is no such cursor", -32602)
@@ -6498,25 +6706,30 @@ class _McpService:
         typed = {"outputSchema": runner._output.offered} if runner._output else {}
         return {"name": made.name, "description": made.description, "inputSchema": made.parameters, **typed}
 
-    def _call(self, id: Any, params: _Json, notify: Callable[[_Json], None]) -> _Json:
+    def _call(self, id: Any, params: _Json, notify: Callable[[_Json | None], None]) -> _Json:
         names = {_legal_name(name): name for name in self.jobs.project}
         if not (name := names.get(str(params.get("name")))):
             raise _RpcError(_unknown("tool", params.get("name"), names), -32602)
         token, steps = params.get("_meta", {}).get("progressToken"), itertools.count(1)
 
-        def report(event: Event) -> None:
-            if token is not None and event.type != "text":
+        def report(event: Event | None) -> None:
+            if event is None or token is None or event.type == "text":
+                notify(None)
+            else:
                 progress = {"progressToken": token, "progress": next(steps), "message": f"{event.agent}: {event.type}"}
                 notify(_rpc(method="notifications/progress", params=progress))
 
+        self.calls[job := _Job(_run_id(), None, durable=False)] = id
         try:
             runner = self.jobs.agent(name)[0]
             inputs = runner.as_tool()._bind(ToolCall(name, params.get("arguments") or {}))["inputs"]
-            run = self.call(name, _task(inputs), id, report)
+            run = self.jobs.attend(name, _task(inputs), job, report)
             if run["status"] != "completed":
                 raise ToolError(_stopped_short(run))
         except PrometheusError as error:
             return {"content": [{"type": "text", "text": str(error)}], "isError": True}
+        finally:
+            del self.calls[job]
         if not runner._output:
             return {"content": [{"type": "text", "text": run["output"]}], "isError": False}
         value = {"value": run["output"]} if runner._output.wrapped else run["output"]
@@ -6534,28 +6747,21 @@ def _unwrapped(header: str) -> str | None:
 
 def _serve_stdio(jobs: _Jobs, stdin: IO[bytes], stdout: IO[bytes]) -> None:
     """MCP on a pair of streams, until the input ends and all calls are answered."""
-    writing, runs, cancelled = threading.Lock(), dict[Any, str](), set[Any]()
+    service, writing, cancelled = _McpService(jobs), threading.Lock(), list[Any]()
 
     def send(message: Any) -> None:
-        with writing, suppress(OSError):
-            stdout.write(_encode(message) + b"\n")
+        with writing, suppress(OSError, ValueError):
+            stdout.write(_encode(message) + b"\n" if message else b"")
             stdout.flush()
 
-    def call(agent: str, task: _Json, id: Any, report: _Listener) -> _Json:
-        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        runs[id] = jobs.accept(agent, {**task, "job": False}, inbox)
-        for _, event in _heard(inbox):
-            if event:
-                report(event)
-            if id in cancelled:
-                with suppress(PrometheusError):
-                    jobs.cancel(runs[id])
-        return jobs.journal.run(runs.pop(id))
+    def call(message: _Json) -> None:
+        def notify(progress: _Json | None) -> None:
+            if message.get("id") in cancelled:  # The cancellation may have overtaken the call.
+                raise ConnectionAbortedError
+            send(progress)
 
-    def handle(message: Any) -> None:
-        reply = _McpService(jobs, call).answer(message, send)[1]
-        if reply and not (isinstance(reply, dict) and reply["id"] in cancelled):
-            send(reply)
+        with suppress(ConnectionAbortedError):
+            notify(service.answer(message, notify)[1])
 
     threads: list[threading.Thread] = []
     for line in filter(bytes.strip, itertools.chain.from_iterable(_line_batches(stdin))):
@@ -6565,34 +6771,27 @@ def _serve_stdio(jobs: _Jobs, stdin: IO[bytes], stdout: IO[bytes]) -> None:
             send(_RpcError(f"not JSON: {error}", -32700).reply(None))
             continue
         method = message.get("method") if isinstance(message, dict) else None
-        if method == "notifications/cancelled":
-            with suppress(LookupError, TypeError, PrometheusError):
-                cancelled.add(id := message["params"]["requestId"])
-                jobs.cancel(runs[id])
-        elif method == "tools/call":
-            threads = [*filter(threading.Thread.is_alive, threads), _detach(handle, message)]
+        if method == "notifications/cancelled" and isinstance(message.get("params"), dict):
+            cancelled.append(message["params"].get("requestId"))
+        if method == "tools/call":
+            threads = [*filter(threading.Thread.is_alive, threads), _detach(call, message)]
         else:
-            handle(message)
+            send(service.answer(message, send)[1])
     for thread in threads:
         thread.join()
 
 
 def _chat_task(request: _Json) -> _Json:
     """The task in a Chat Completions request."""
-    for names, harmless in _UNSERVED:
-        for name in names.split():
-            if (request.get(name) or (name == "web_search_options" and name in request)) and request[
-                name
-            ] not in harmless:
-                raise _Refusal(
-                    400, f"{name!r} is not supported: the agent's own configuration decides. Leave it out.", param=name
-                )
+    for name, harmless in _UNSERVED.items():
+        if request.get(name) not in (None, *harmless):
+            raise _Refusal(400, f"{name!r} is not supported: the agent's settings decide. Leave it out.", param=name)
     given = request.get("messages")
     if not (isinstance(given, list) and given and all(isinstance(each, dict) for each in given)):
         raise _Refusal(400, "'messages' must be a list of messages.", param="messages")
     *history, last = map(_chat_message, given)
-    if last.role != "user":
-        raise _Refusal(400, "the last of the 'messages' must be the user's.", param="messages")
+    if last.role != "user" or not (last.content or last.images):
+        raise _Refusal(400, "the last of the 'messages' must be the user's, and have content.", param="messages")
     return _task(last.content or "", history, last.images)
 
 
@@ -6625,19 +6824,25 @@ class _Site:
     token: str = field(repr=False)
     hosts: set[str]  # the names that we go by
     local: bool  # bound to loopback
+    mcp: _McpService
 
     def knows(self, host: str) -> bool:
         """Whether `host` is ours. A web page can make any other name lead here."""
         name = re.sub(r":\d*$", "", host.lower())
-        number = r"127(\.\d+){3}|\[::1\]" if self.local else r"\d+(\.\d+){3}|\[[\da-f:.]+\]"
-        return name in self.hosts or bool(re.fullmatch(number, name))
+        is_number = re.fullmatch(r"\d+(\.\d+){3}|\[[\da-f:.]+]", name)
+        return name in self.hosts or _is_loopback(name) or bool(is_number and not self.local)
+
+
+def _is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(localhost|127(\.\d+){3}|\[::1])(:\d*)?|::1", host))
 
 
 _JOB_REQUEST = {
     "type": "object",
     "properties": {
-        "prompt": {"type": "string", "pattern": r"\S"},
+        "prompt": {"type": "string"},
         "wait": {"type": ["boolean", "null"]},
+        "expect": {"type": "object"},  # from `submit`: options that the server must have
         "session": {"type": ["string", "null"], "minLength": 1, "maxLength": 200},
     },
     "required": ["prompt"],
@@ -6664,8 +6869,7 @@ class _Exchange:
 
     def __init__(self, site: _Site, handler: BaseHTTPRequestHandler) -> None:
         self.site, self.jobs, self.handler = site, site.jobs, handler
-        self.streaming = False
-        self.data = b""
+        self.streaming, self.written, self.data = False, 0.0, b""
 
     def serve(self, received: Callable[[], object]) -> None:
         """Answer, whatever happens. `received` is called once the client has had its say."""
@@ -6692,7 +6896,9 @@ class _Exchange:
             refusal = _Refusal(411, "send the body with a Content-Length.")
         elif len(lengths) > 1 or not re.fullmatch(r"[0-9]{1,18}", lengths[0].strip()):
             refusal = _Refusal(400, "the Content-Length is not one number.")
-        elif (length := int(lengths[0])) > _MAX_REQUEST:
+        elif (length := int(lengths[0])) > _BLOCK and not (self.site.local or self.has_token()):
+            refusal = _Refusal(401, "this needs the server's token, as 'Authorization: Bearer TOKEN'.")
+        elif length > _MAX_REQUEST:
             refusal = _Refusal(413, f"the body is over {_MAX_REQUEST >> 20} MB. Send less.")
         elif len(data := self.handler.rfile.read(length)) < length:
             refusal = _Refusal(400, "the body is shorter than its Content-Length.")
@@ -6760,7 +6966,10 @@ class _Exchange:
         self.handler.close_connection |= body is None
         headers |= {"Content_Type": kind, "Cache_Control": "no-store", "X_Content_Type_Options": "nosniff"}
         headers |= {"Connection": "close"} if self.handler.close_connection else {}
-        headers |= {"Transfer_Encoding": "chunked"} if body is None else {"Content_Length": str(len(data))}
+        if body is not None:
+            headers["Content_Length"] = str(len(data))
+        elif self.handler.request_version != "HTTP/1.0":
+            headers["Transfer_Encoding"] = "chunked"
         lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in headers.items())
         head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}\r\n".encode()
         self.handler.wfile.write(head if self.handler.command == "HEAD" else head + data)
@@ -6771,12 +6980,18 @@ class _Exchange:
             self.streaming = True
             self.send(200, None, "text/event-stream")
         text = b": alive" if data is None else b"data: " + (data if isinstance(data, bytes) else _encode(data))
-        event = (b"id: %d\n" % id if id else b"") + text + b"\n\n"
-        self.handler.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
+        self.send_chunk((b"id: %d\n" % id if id else b"") + text + b"\n\n")
 
     def end_stream(self, last: Any = None) -> None:
         self.stream(last)
-        self.handler.wfile.write(b"0\r\n\r\n")
+        self.send_chunk(b"")
+
+    def send_chunk(self, data: bytes) -> None:
+        if self.handler.command == "HEAD":
+            raise ConnectionAbortedError
+        plain = self.handler.request_version == "HTTP/1.0"
+        self.handler.wfile.write(data if plain else b"%x\r\n%s\r\n" % (len(data), data))
+        self.written = time.monotonic()
 
     def fail(self, refusal: _Refusal) -> None:
         status, facts = refusal.status, refusal.facts
@@ -6796,26 +7011,32 @@ class _Exchange:
         with suppress(OSError):
             self.end_stream(body) if self.streaming else self.send(status, body, **headers)
 
-    def attend(self, agent: str, task: _Json, listener: Callable[[Event], object]) -> _Json:
-        """Do a job for a client that waits. It is cancelled if the client leaves."""
-        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        run_id, connection = self.jobs.accept(agent, task, inbox), self.handler.connection
-        checked = time.monotonic()
-        try:
-            for _, event in _heard(inbox):
-                if event:
-                    listener(event)
-                if time.monotonic() - checked >= 0.9:
-                    checked = time.monotonic()
-                    if self.streaming:
-                        self.stream(None)
-                    elif _is_readable(connection, 0) and not connection.recv(1, 2):  # MSG_PEEK
-                        raise ConnectionAbortedError
-        except (OSError, _Refusal):
-            with suppress(PrometheusError):
-                self.jobs.cancel(run_id)
-            raise
-        return self.jobs.journal.run(run_id)
+    def keep_alive(self) -> None:
+        """While a client waits: give it a sign of life each second, and raise an OSError if it has left."""
+        if time.monotonic() - self.written < 0.9:
+            return
+        self.written = time.monotonic()
+        if self.streaming:
+            self.stream(None)
+        elif _is_readable(self.handler.connection, 0) and not self.handler.connection.recv(1, 2):  # MSG_PEEK
+            raise ConnectionAbortedError
+
+    def chat(self, agent: str, task: _Json, listener: _Listener) -> tuple[str, str, _Json]:
+        """A run's text, finish reason and usage in OpenAI's terms; or the error that it amounts to."""
+
+        def hear(event: Event | None) -> None:
+            if event:
+                listener(event)
+            self.keep_alive()
+
+        run = self.jobs.attend(agent, task, _Job(_run_id(), None, durable=False), hear)
+        finishes = {"completed": "stop", "length": "length", "refused": "content_filter"}
+        if run["status"] not in finishes:
+            status = {"failed": 502, "interrupted": 500, "needs_approval": 409}.get(run["status"], 422)
+            raise _Refusal(status, _stopped_short(run), code=run["status"])
+        usage = dict(run["usage"])
+        usage["prompt_tokens_details"] = {"cached_tokens": usage.pop("cached_tokens")}
+        return "" if run["output"] is None else _text(run["output"]), finishes[run["status"]], usage
 
     # -- Routes
 
@@ -6842,25 +7063,28 @@ class _Exchange:
 
     def known(self, agent: Any) -> str:
         if not isinstance(agent, str) or agent not in self.jobs.project:
-            names = self.jobs.project if self.has_token() else ()
-            raise _Refusal(404, _unknown("agent", agent, names).removesuffix(" There is none."), code="model_not_found")
+            told = _unknown("agent", agent, self.jobs.project) if self.has_token() else "unknown agent."
+            raise _Refusal(404, f"{told} A new folder needs a restart of the server.", code="model_not_found")
         return agent
 
     def do_start(self, agent: str) -> None:
         relayed = any(name in self.headers for name in ("Forwarded", "X-Forwarded-For"))
-        if not self.site.local or relayed or "Authorization" in self.headers:
+        if relayed or not (self.site.local and _is_loopback(self.headers["Host"])) or "Authorization" in self.headers:
             self.require_token()
         request = self.checked_json(_JOB_REQUEST)
-        if request.get("wait") or request.get("session"):
+        if any(map(request.get, ("wait", "session", "expect"))):
             self.require_token()
-        task = _task(request["prompt"], session=request.get("session") and _whole(request["session"]))
-        inbox: queue.SimpleQueue[Any] | None = queue.SimpleQueue() if request.get("wait") else None
-        run_id = self.jobs.accept(self.known(agent), task, inbox)
-        if inbox:
-            deque(_heard(inbox), maxlen=0)
-        self.send(
-            200, self.jobs.journal.run(run_id) if inbox else {"status": "started", "agent": agent, "run_id": run_id}
-        )
+        for name, value in request.get("expect", {}).items():
+            if vars(self.jobs.project.options).get(name) != value:
+                raise _Refusal(409, f"this server runs with another {_brief(name)}.")
+        if not request["prompt"].strip():
+            raise _Refusal(400, "the prompt is empty. Say what to do.", param="prompt")
+        job = _Job(_run_id(), request.get("session"))
+        task = _task(request["prompt"], session=job.session)
+        if request.get("wait"):
+            return self.send(200, self.jobs.attend(self.known(agent), task, job, _ignore))
+        self.jobs.accept(self.known(agent), task, job)
+        self.send(200, {"status": "started", "agent": agent, "run_id": job.id})
 
     def found(self, prefix: str) -> str:
         try:
@@ -6873,7 +7097,8 @@ class _Exchange:
         if not re.fullmatch(r"[0-9]{1,6}", limit := query.get("limit", "100")):
             raise _Refusal(400, "limit must be a number below a million.", param="limit")
         before = query.get("before") and self.found(query["before"])
-        self.send(200, list(self.jobs.journal.runs(int(limit), before)))
+        runs = self.jobs.journal.runs(int(limit), before)
+        self.send(200, [{**run, "output": None} if "brief" in query else run for run in runs])
 
     def do_run(self, prefix: str) -> None:
         self.send(200, self.jobs.journal.run(self.found(prefix)))
@@ -6888,7 +7113,7 @@ class _Exchange:
         self.end_stream()
 
     def do_steer(self, prefix: str, action: str) -> None:
-        schema = {"type": "object", "properties": {"call_id": {"type": "string"}}}
+        schema = {"type": "object", "properties": {"call_id": {"type": "string"}}, "additionalProperties": False}
         run_id, request = self.found(prefix), self.checked_json(schema) if self.data else {}
         try:
             if action == "cancel":
@@ -6913,7 +7138,7 @@ class _Exchange:
         head = {"id": f"chatcmpl-{_run_id()}", "created": int(time.time()), "model": agent}
         if request.get("stream"):
             return self.stream_chat(agent, task, head, (request.get("stream_options") or {}).get("include_usage"))
-        text, finish, usage = _chat_outcome(self.attend(agent, task, _ignore))
+        text, finish, usage = self.chat(agent, task, _ignore)
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": finish}
         self.send(200, {**head, "object": "chat.completion", "choices": [choice], "usage": usage})
 
@@ -6937,9 +7162,9 @@ class _Exchange:
             elif sent and event.type in ("retry", "answer", "tool_finished"):
                 raise _Refusal(502, "the model's answer broke off after a part of it was sent. Ask again.")
 
-        text, finish, usage = _chat_outcome(self.attend(agent, task, relay))
-        if rest := text[sum(map(len, sent)) :]:
-            send(content=rest)
+        text, finish, usage = self.chat(agent, task, relay)
+        if text and not sent:
+            send(content=text)
         send(finish)
         if with_usage:
             self.stream({**head, "choices": [], "usage": usage})
@@ -6950,21 +7175,14 @@ class _Exchange:
             message = self.json()
         except _Refusal as refusal:
             return self.send(refusal.status, _RpcError(str(refusal), -32700).reply(None))
-        notify = self.stream if "text/event-stream" in self.headers.get("Accept", "") else _ignore
-        service = _McpService(self.jobs, lambda agent, task, id, report: self.attend(agent, task, report))
-        status, reply = service.answer(message, notify, self.headers)
+
+        def notify(progress: _Json | None) -> None:
+            if progress and "text/event-stream" in self.headers.get("Accept", ""):
+                self.stream(progress)
+            self.keep_alive()
+
+        status, reply = self.site.mcp.answer(message, notify, self.headers)
         self.end_stream(reply) if self.streaming else self.send(status, reply or b"")
-
-
-def _chat_outcome(run: _Json) -> tuple[str, str, _Json]:
-    """A run's text, finish reason and usage in OpenAI's terms; or the error that it amounts to."""
-    finishes = {"completed": "stop", "length": "length", "refused": "content_filter"}
-    if run["status"] not in finishes:
-        status = {"failed": 502, "interrupted": 500, "needs_approval": 409}.get(run["status"], 422)
-        raise _Refusal(status, _stopped_short(run), code=run["status"])
-    usage = dict(run["usage"])
-    usage["prompt_tokens_details"] = {"cached_tokens": usage.pop("cached_tokens")}
-    return "" if run["output"] is None else _text(run["output"]), finishes[run["status"]], usage
 
 
 def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServer:
@@ -7013,9 +7231,13 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
         server = Server((host, port), Handler)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
-    local = str(server.server_address[0]).startswith("127.") or server.server_address[0] == "::1"
-    names = ["localhost", host, *os.environ.get("PROMETHEUS_HOSTS", "").replace(",", " ").split()]
-    site = _Site(jobs, token, {name.lower() for name in names + [socket.gethostname()] * (not local)}, local)
+    local = _is_loopback(str(server.server_address[0]))
+    names = [
+        host,
+        *os.environ.get("PROMETHEUS_HOSTS", "").replace(",", " ").split(),
+        *[socket.gethostname()] * (not local),
+    ]
+    site = _Site(jobs, token, {name.lower() for name in names}, local, _McpService(jobs))
     return server
 
 
@@ -7045,9 +7267,9 @@ _PAGE = r"""<!doctype html>
 <title>Prometheus</title>
 <style>
 :root { color-scheme: light dark; --back: #fbfaf8; --side: #f1eee9; --ink: #221e1a;
-  --dim: #69615a; --line: #ddd6cd; --fire: #b4430e; --good: #24703c; --bad: #b3261e }
+  --dim: #69615a; --line: #ddd6cd; --fire: #b4430e; --good: #24703c; --bad: #b3261e; --wait: #85600a }
 @media (prefers-color-scheme: dark) { :root { --back: #191715; --side: #23201d; --ink: #eee8e1;
-  --dim: #a89e94; --line: #3b3631; --fire: #f79052; --good: #74c78e; --bad: #f4877f } }
+  --dim: #a89e94; --line: #3b3631; --fire: #f79052; --good: #74c78e; --bad: #f4877f; --wait: #e2bd5b } }
 * { box-sizing: border-box; min-width: 0 }
 [hidden] { display: none !important }
 body { margin: 0; height: 100dvh; display: grid; grid-template: auto 1fr / 19rem 1fr;
@@ -7061,6 +7283,7 @@ button, select, textarea, input { font: inherit; color: inherit; background: var
 button { cursor: pointer; flex: none }
 button.main { background: var(--fire); border-color: var(--fire); color: var(--back) }
 :focus-visible { outline: 2px solid var(--fire); outline-offset: 1px }
+textarea:focus-visible, input:focus-visible { outline-width: 1px; outline-offset: -1px }
 nav { background: var(--side); overflow-y: auto; padding: .5rem }
 nav button { display: block; width: 100%; text-align: left; background: none; border: 0 }
 nav button:hover, nav button[aria-current=true] { background: var(--back) }
@@ -7075,6 +7298,12 @@ pre, summary { font: 13px/1.5 ui-monospace, monospace }
 small, summary, .note { color: var(--dim); font-size: 13px }
 summary { cursor: pointer; display: flex; gap: .6rem; padding: .15rem 0 }
 summary > :not(span) { flex: none }
+summary > span { flex: 1 }
+summary::after { content: "▸" } [open] > summary::after { content: "▾" }
+summary:hover { color: var(--ink) }
+h2 { margin: 1rem 0 0; font-size: 1.3rem }
+::placeholder { color: var(--dim) }
+nav > p { padding: 0 .8rem }
 details pre, .asked, .user { background: var(--side); border-radius: .6rem; padding: .6rem .9rem }
 details pre { max-height: 20rem; overflow-y: auto }
 .user { width: fit-content; max-width: 85%; margin: 1.2rem 0 .8rem auto }
@@ -7083,9 +7312,13 @@ details pre { max-height: 20rem; overflow-y: auto }
 .asked button { margin-right: .5rem }
 ul { list-style: none; padding: 0; margin: .6rem 0 }
 .completed { color: var(--good) } .failed, #problem { color: var(--bad) }
-.running, .needs_approval { color: var(--fire) }
+.running, .queued, .needs_approval { color: var(--wait) }
 #problem { margin: 0; text-align: center }
-@media (max-width: 44rem) { body { grid-template: auto auto 1fr / 1fr } nav { max-height: 7.5rem } }
+@media (max-width: 44rem) {
+  body { grid-template: auto auto 1fr / 1fr }
+  header, form { gap: .4rem; padding-inline: .6rem } button, select { padding-inline: .5rem }
+  nav { display: flex; overflow-x: auto; border-bottom: 1px solid var(--line) } nav button { width: 15rem }
+}
 </style>
 <header><h1>Prometheus</h1><select id="agent" aria-label="Agent"></select>
   <button id="fresh">New chat</button></header>
@@ -7099,7 +7332,7 @@ ul { list-style: none; padding: 0; margin: .6rem 0 }
     <button id="send" class="main">Send</button></form></main>
 <script>
 const $ = id => document.getElementById(id);
-let session, watching, current, agents = [], listed;
+let session, watching, current, agents = [], listed, sending;
 
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), {textContent: text, className}));
@@ -7120,13 +7353,18 @@ async function api(path, body, options = {}) {
   if (!response.ok) throw new Error((await response.json()).error.message);
   return options.signal ? response : response.json();
 }
-const exact = value => JSON.stringify(value, null, 1).replace(/[^\P{C}\n]/gu,
+const exact = value => JSON.stringify(value, null, 2).replace(/[^\P{C}\n]/gu,
   hidden => `\\u{${hidden.codePointAt(0).toString(16)}}`);
-const cost = run => `${run.usage.total_tokens} tokens · ${(run.seconds ?? 0).toFixed(1)} s`;
+const time = seconds => seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
+const cost = run => `${run.usage.total_tokens} tokens${run.seconds == null ? "" : ` · ${time(run.seconds)}`}`;
+const status = (parent, name) => add(parent, "span", name.replace("_", " "), name);
 
 // Each handler draws one type of event into the view of its run or sub-agent.
 const draw = {
-  run_started(event, view) { add(view.box, "p", event.prompt, view.child ? "note" : "user"); },
+  run_started(event, view, run) {
+    run.placeholder?.remove();
+    add(view.box, "p", event.prompt, view.child ? "note" : "user");
+  },
   text(event, view) { (view.text ??= add(view.box, "p")).append(event.text); },
   retry(event, view) {
     view.text?.remove();
@@ -7151,7 +7389,7 @@ const draw = {
     const call = view.calls[event.call_id], failed = event.content.startsWith("error:");
     const [textContent, className] = failed ? ["✗", "failed"] : ["✓", "completed"];
     Object.assign(call.querySelector("b"), {textContent, className});
-    add(call.firstChild, "small", `${event.seconds.toFixed(2)} s`);
+    add(call.firstChild, "small", time(event.seconds));
     add(call, "pre", event.content);
   },
   approval_needed(event, view, run) {
@@ -7192,8 +7430,8 @@ const draw = {
     if (event.stop_reason == "needs_approval") return;
     for (const box of Object.values(view.asked)) box.remove();
     const line = add(view.box, "p", "", "note");
-    add(line, "span", event.stop_reason, event.stop_reason);
-    line.append(` · ${event.turns} turns · ${cost(event)}\n${event.error ?? ""}`.trimEnd());
+    status(line, event.stop_reason);
+    line.append(` · ${event.turns} turn${event.turns == 1 ? "" : "s"} · ${cost(event)}\n${event.error ?? ""}`.trimEnd());
   },
 };
 function show(event, run) {
@@ -7229,8 +7467,12 @@ async function watch(run) {
   await list();
 }
 async function list() {
-  const runs = await api("/runs"), state = JSON.stringify([runs, current?.id]);
+  const runs = await api("/runs?brief"), state = JSON.stringify([runs, current?.id]);
   if (state == listed) return;
+  if (current?.waiting && runs.some(run => run.run_id == current.id && run.status != "needs_approval")) {
+    current.waiting = false;  // It was answered elsewhere.
+    guarded(() => watch(current))();
+  }
   const focused = document.activeElement.dataset.run;
   listed = state;
   $("runs").replaceChildren();
@@ -7239,7 +7481,7 @@ async function list() {
     const button = add($("runs"), "button");
     add(button, "span", run.prompt);
     const facts = add(button, "small", `${run.agent} · `);
-    add(facts, "span", run.status, run.status);
+    status(facts, run.status);
     const when = new Date(run.started * 1000).toLocaleString([], {dateStyle: "short", timeStyle: "short"});
     add(button, "small", `${when} · ${cost(run)}`);
     button.setAttribute("aria-current", run.run_id == current?.id);
@@ -7248,6 +7490,7 @@ async function list() {
     button.onclick = guarded(async () => {
       if (agents.some(agent => agent.name == run.agent)) $("agent").value = run.agent;
       begin(run.session);
+      session = run.session;
       const earlier = runs.filter(other => run.session && other.session == run.session && other.started < run.started);
       for (const each of [...earlier.reverse(), run]) await watch({id: each.run_id, seq: 0, views: {}});
     });
@@ -7261,6 +7504,7 @@ function begin(known) {
   $("cancel").hidden = true;
   const agent = agents.find(each => each.name == $("agent").value);
   $("prompt").placeholder = `Message ${agent?.name ?? "an agent"}`;
+  add($("log"), "h2", agent?.name);
   add($("log"), "p", agent?.error ?? agent?.description ?? "There are no agents. Make one with `init NAME`.", "note");
 }
 async function start() {
@@ -7283,11 +7527,14 @@ $("prompt").onkeydown = event => {
 };
 $("ask").onsubmit = guarded(async () => {
   const prompt = $("prompt").value;
-  if (!prompt.trim()) return;
+  if (!prompt.trim() || sending) return;
   if (!$("cancel").hidden) throw new Error("Wait for this run, or cancel it.");
-  const job = await api(`/${encodeURIComponent($("agent").value)}/run`, {prompt, session});
+  if (!session) begin();  // The run on the screen is part of no conversation.
+  sending = true;
+  const path = `/${encodeURIComponent($("agent").value)}/run`;
+  const job = await api(path, {prompt, session}).finally(() => sending = false);
   $("prompt").value = "";
-  await watch({id: job.run_id, seq: 0, views: {}});
+  await watch({id: job.run_id, seq: 0, views: {}, placeholder: add($("log"), "p", prompt, "user")});
 });
 guarded(start)();
 setInterval(() => $("login").hidden && !document.hidden && list().catch(() => {}), 3000);
@@ -7301,7 +7548,6 @@ setInterval(() => $("login").hidden && !document.hidden && list().catch(() => {}
 
 _EXIT_CODES = {"completed": 0, "failed": 1, "needs_approval": 4, "cancelled": 130, "interrupted": 130}
 _COLOURS = {"dim": 2, "bold": 1, "red": 31, "green": 32, "yellow": 33}
-_MAX_LINE = 32 * 2**20  # of a batch
 
 
 def _printable(text: str) -> str:
@@ -7422,9 +7668,10 @@ class _Terminal:
         _say(f"{_subject(self.asked.agent)} wants to call:", "yellow")
         _say(f"  {_exact_call(call.name, call.arguments)}", "bold")
         while True:
-            answer = _ask("Allow it? [y]es, [n]o, [a]lways for calls of this kind: ")
+            answer = _ask("Allow it? [y]es, [n]o, [a]lways: ")
             if answer in ("a", "always"):
                 self.always.add(kind)
+                _say(f"Calls of {call.name} that need no more than this one are now allowed.", "dim")
             if answer in ("y", "yes", "a", "always", "n", "no", ""):
                 return answer.startswith(("y", "a"))
 
@@ -7497,6 +7744,10 @@ def _reserved_output() -> Iterator[IO[str]]:
         yield out
 
 
+class _NoJournal(ConfigError):
+    """Looking at runs creates no state."""
+
+
 class _LogFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return _printable(_mask(super().format(record)))
@@ -7559,6 +7810,13 @@ class _Commands:
 
     @functools.cached_property
     def journal(self) -> Journal:
+        looking = self.argv[0] in ("runs", "show", "resume", "undo")
+        if (
+            looking
+            and not os.path.lexists(path := _state_folder(self.project.path) / "journal.db")
+            and os.access(path.parent, os.X_OK) == os.path.exists(path.parent)
+        ):
+            raise _NoJournal(f"there are no runs in {path.parent}. Name their project with --project.")
         return self.stack.enter_context(Journal(self.state / "journal.db"))
 
     def again(self, *words: Any) -> str:
@@ -7588,7 +7846,7 @@ class _Commands:
                 _say(f"{_subject(each.agent)} wants to call: {_exact_call(each.name, each.arguments)}", "yellow")
         if result.stop_reason != "completed":
             _say(f"{'error' if result.stop_reason == 'failed' else result.stop_reason}: {result.error}", "red")
-            if not chatting or self.interrupt.terminated:
+            if result.run_id and (not chatting or self.interrupt.terminated):
                 answers = " --yes (or --no)" if result.stop_reason == "needs_approval" else ""
                 _say(f"To go on: {self.again('resume', run_id)}{answers}")
         if terminal.progress:
@@ -7680,31 +7938,37 @@ class _Commands:
         task = self.journal._task(run_id)
         if "settings" not in task:
             raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
+        if self.args.no and self.args.yes:
+            raise ConfigError("give either --yes or --no.")
         name, stored = task["settings"]["agent"], task["settings"]["options"]
-        merged = {
-            **stored,
-            **self.given,
-            "project": str(self.project.path) if self.project.agents_dir.exists() else stored["project"],
-        }
-        merged["params"] = {**stored["params"], **self.given.get("params", {})}
-        self.project = self.stack.enter_context(_Project(_Options(**merged)))
+        moved = self.args.project or self.project.agents_dir.exists() or not os.path.isdir(stored["project"])
+        options = _Options(
+            **{**stored, **self.given, "project": str(self.project.path) if moved else stored["project"]}
+        )
+        options.params = {**stored["params"], **options.params}
+        if "[secret]" in _dumps([options.params, options.base_url]):
+            raise ConfigError(
+                "this run had a key in --param or --base-url, and keys are not stored. Give that flag again."
+            )
+        if "root" not in self.given and not os.path.isdir(stored["root"]) and stored["root"] == stored["project"]:
+            options.root = options.project
+        self.project = self.stack.enter_context(_Project(options))
         runner, settings = self.prepare(name)
         settings["options"]["yes"] = stored["yes"]  # A yes to this resume is none to the next.
-        with self.journal._owning(run_id):
-            self.journal._update(
-                run_id, task=self.journal._stored({**self.journal._task(run_id), "settings": settings})
-            )
+        self.journal._amend(run_id, settings=settings)
         if self.args.no:
             self.journal._decide(run_id, approved=False)
         return self.drive(runner, run_id, None)
 
     def runs(self) -> int:
         """List the runs, newest first."""
-        if self.args.prune is not None:
-            _say(f"Deleted {_count(self.journal.prune(self.args.prune), 'run')}.")
-            return 0
         limit = self.args.limit or (None if self.args.json else 50)
-        runs = self.journal.runs(limit) if (_state_folder(self.project.path) / "journal.db").exists() else ()
+        runs: Iterable[_Json] = ()
+        with suppress(_NoJournal):
+            if self.args.prune is not None:
+                _say(f"Deleted {_count(self.journal.prune(self.args.prune), 'run')}.")
+                return 0
+            runs = self.journal.runs(limit)
         if self.args.json:
             self.out.writelines(json.dumps(run) + "\n" for run in runs)
             return 0
@@ -7764,7 +8028,9 @@ class _Commands:
             raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
         runner, settings = self.prepare(agent[0] if agent else None, ask=False)
         name = self.args.resume or _run_id()[:8]
-        command = _command_line(*self.argv, *(() if self.args.resume else ("--resume", name)))
+        if self.args.resume and not (len(name) == 8 and self.journal._ids(name)):
+            raise ConfigError(f"no run of the batch {name!r} is in the journal. Check the name, or leave out --resume.")
+        command = _command_line("batch", *(() if self.args.resume else ("--resume", name)), *self.argv[1:])
         _say(f"If this stops early, go on with: {command}", "dim")
         _raise_file_limit()
         with _Interrupt() as interrupt:
@@ -7899,60 +8165,51 @@ class _Commands:
 
     def submit(self) -> int:
         """Send a job to the server, which is started if need be."""
-        if len(self.args.words) not in (2, 3) or (parts := self.agent_and_prompt())[0] is None or not parts[1]:
-            raise ConfigError("give an agent and a prompt: submit AGENT PROMPT.")
-        body = {"prompt": parts[1], "session": self.args.session}
-        url = f"{self.address(self.args.port)}/{quote(parts[0], safe='')}/run"
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token()}"}
-        server, deadline = None, time.monotonic() + 30
-        while True:
-            try:
-                import socket
-
-                with _Http(connect=socket.create_connection).request(
-                    "POST", url, _encode(body), headers, 60
-                ) as response:
-                    answer = _json_or_text(_read_body(response))
-                break
-            except ConnectionRefusedError:
-                if time.monotonic() > deadline or (server and server.poll() is not None):
-                    raise PrometheusError(f"the server did not start. See {self.state / 'server.log'}.") from None
-                server = server or self.start_server()
-                time.sleep(0.05)
-        if response.status != 200:
-            cure = " Is another project's server on this port? Choose another --port." * (response.status == 401)
-            raise PrometheusError(f"{url} answered {response.status}: {_Failure(answer).message}{cure}")
+        agent, prompt = self.agent_and_prompt() if len(self.args.words) in (2, 3) else (None, None)
+        if not (agent and prompt and self.args.port):
+            raise ConfigError("give an agent and a prompt, and no --port 0: submit AGENT PROMPT.")
+        url = f"{self.address(self.args.port)}/{quote(agent, safe='')}/run"
+        expected = {name: value for name, value in self.given.items() if name != "project"}
+        flags = [word for group in _grouped(self.argv[1:]) if group[0].partition("=")[0] in _SERVING for word in group]
+        status, answer = self.post(url, {"prompt": prompt, "session": self.args.session, "expect": expected}, flags)
+        if status == 409:
+            raise ConfigError(
+                f"the server runs without some of these flags: {' '.join(flags)}. Restart it, or leave them out."
+            )
+        if status != 200:
+            cure = " Is another project's server on this port? Choose another --port." * (status == 401)
+            raise PrometheusError(f"{url} answered {status}: {_Failure(answer).message}{cure}")
         _say(json.dumps(answer), stream=self.out)
         return 0
 
-    def start_server(self) -> Any:
+    def post(self, url: str, body: _Json, flags: list[str]) -> tuple[int, Any]:
+        """Ask our server. If there is none, start one with these flags."""
+        import socket
         import subprocess
 
-        self.require_model()
-        flags = list(self.argv[1:])
-        for word in self.args.words:
-            del flags[
-                max(i for i, flag in enumerate(flags) if flag == word and not _takes_value(flags[i - 1] if i else ""))
-            ]
-        flags = [
-            flag
-            for before, flag in zip(["", *flags], flags, strict=False)
-            if "--session" not in (before, flag.partition("=")[0]) and flag != "--"
-        ]
-        with self.private_log("server.log") as log:
-            server = subprocess.Popen(
-                [sys.executable, __file__, "serve", *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        _say(f"Started the server, as process {server.pid}. Its link is in {log.name}.", "dim")
-        return server
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token()}"}
+        http, server, deadline = _Http(connect=socket.create_connection), None, time.monotonic() + 30
+        while time.monotonic() < deadline and not (server and server.poll() is not None):
+            with suppress(ConnectionRefusedError), http.request("POST", url, _encode(body), headers, 60) as response:
+                return response.status, _json_or_text(_read_body(response))
+            if not server:
+                self.require_model()
+                with self.private_log("server.log") as log:
+                    argv = [sys.executable, __file__, "serve", *flags]
+                    server = subprocess.Popen(
+                        argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                    )
+                _say(f"Started the server, as process {server.pid}. Its link is in {log.name}.", "dim")
+            time.sleep(0.05)
+        raise PrometheusError(f"the server did not start. See {self.state / 'server.log'}.")
 
 
-def _takes_value(flag: str) -> bool:
-    return flag in _FLAGS and _FLAGS[flag][1].get("action", "append") == "append"
+def _grouped(argv: Sequence[str]) -> Iterator[list[str]]:
+    """Each flag with its value, and each other word alone."""
+    words = iter(argv)
+    for word in words:
+        takes_value = word in _FLAGS and _FLAGS[word][1].get("action", "append") == "append"
+        yield [word, *itertools.islice(words, None if word == "--" else takes_value)]
 
 
 def _transcript_entries(event: Event) -> Iterator[tuple[str, str]]:
@@ -8027,6 +8284,8 @@ class _Batch:
         if bar and file.seekable():
             start, total = file.tell(), sum(1 for _ in self.lines(file))
             file.seek(start)
+        if bar:
+            self.draw(total)
         with closing(_in_order(self.attempt, self.lines(file), concurrency)) as results:
             for result in filter(None, results):
                 self.codes[_EXIT_CODES.get(result["status"], 3)] += 1
@@ -8043,26 +8302,34 @@ class _Batch:
             return 130
         return next((code for code in (1, 4, 3) if self.codes[code]), 0)
 
-    def lines(self, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), b""), 1):
-            if self.fatal or self.interrupt.is_set():
-                return
-            if number == 1 and (b"\0" in line or b"\r" in line.strip()):
-                raise ConfigError("the file is not UTF-8 text with LF or CRLF line ends. Save it so.")
-            rest = line
-            while len(rest) == _MAX_LINE and not rest.endswith(b"\n"):
-                rest = file.readline(_MAX_LINE)
-            if line.removeprefix(b"\xef\xbb\xbf").strip():
-                yield number, line
+    def lines(self, file: IO[bytes]) -> Iterator[Any]:
+        """The lines that say something, with their numbers; and _NOT_YET while a pipe has none."""
+        numbers, is_pipe = itertools.count(1), os.name == "posix" and not file.seekable()
+        for lines in itertools.chain([[]], _line_batches(file)):
+            for line, number in zip(lines, numbers, strict=False):
+                text = line.removeprefix(b"\xef\xbb\xbf").strip()
+                if number == 1 and (b"\0" in text or b"\r" in text or re.match(rb'\[\s*($|[{"])', text)):
+                    raise ConfigError("the file must be UTF-8 text, a prompt a line (LF or CRLF), and no JSON array.")
+                if self.is_stopped():
+                    return
+                if text:
+                    yield number, line
+            while is_pipe and not _is_readable(file, 0.05):
+                if self.is_stopped():
+                    return
+                yield _NOT_YET
+
+    def is_stopped(self) -> bool:
+        return bool(self.fatal) or self.interrupt.is_set()
 
     def attempt(self, item: tuple[int, bytes]) -> _Json | None:
-        if self.fatal or self.interrupt.is_set():
+        if self.is_stopped():
             return None
         number, line = item
         facts: _Json = {"line": number}
         try:
             prompt = self.read(line, facts)
-            run_id = _digest(_encode([self.name, number, prompt]))[:16]
+            run_id = self.name + _digest(_encode([number, prompt]))[:12]
             result = self.runner._execute(
                 run_id, _task(prompt, settings=self.settings), self.listener, self.interrupt, stream=False
             )
@@ -8076,8 +8343,6 @@ class _Batch:
     @staticmethod
     def read(line: bytes, facts: _Json) -> str:
         """A line's prompt. Its `id`, if it has one, goes into `facts`."""
-        if len(line) == _MAX_LINE:
-            raise ConfigError(f"the line is over {_MAX_LINE >> 20} MB. Shorten it.")
         try:
             text = line.decode("utf-8-sig").strip()
             data = _loads(text) if text.startswith("{") else {"prompt": text}
@@ -8094,9 +8359,9 @@ class _Batch:
         self.drawn, done = time.monotonic(), self.codes.total()
         rate = done / max(self.drawn - self.started, 1e-9)
         text = f"{done:,} done"
-        if total and done:
-            left = round((total - done) / rate)
-            text = f"[{'#' * (20 * done // total):<20}] {done:,}/{total:,}, {left // 60}:{left % 60:02} left"
+        if total:
+            left = "{}:{:02}".format(*divmod(round((total - done) / rate), 60)) if done else "?"
+            text = f"[{'#' * (20 * done // total):<20}] {done:,}/{total:,}, {left} left"
         sys.stderr.write(f"\r{text}, {rate:.1f}/s, {done - self.codes[0]:,} failed".ljust(80))
         sys.stderr.flush()
 
@@ -8172,6 +8437,7 @@ _FLAGS: dict[str, tuple[str, _Json]] = {
     "--stdio": ("speak MCP on the standard streams instead", _ON),
 }
 _RUNNING = " ".join(list(_FLAGS)[list(_FLAGS).index("--model") : list(_FLAGS).index("--timeout") + 1])
+_SERVING = f"--project {_RUNNING} --host --port --workers".split()
 _COMMANDS = {  # the arguments, and the flags beyond those that all commands take
     "run": ("[AGENT] [PROMPT] [-]", f"--json {_RUNNING} --image --session"),
     "batch": ("[AGENT] FILE", f"--json {_RUNNING} --concurrency --resume"),
@@ -8267,8 +8533,8 @@ def run_agent() -> int:
 
 def run_server() -> int:
     """The command `run_server`: `serve`; or, with an agent and a prompt, `submit`."""
-    words = [w for before, w in itertools.pairwise(sys.argv) if not w.startswith("-") and not _takes_value(before)]
-    return main(["submit" if words else "serve", *sys.argv[1:]])
+    has_words = any(group[0] == "--" or not group[0].startswith("-") for group in _grouped(sys.argv[1:]))
+    return main(["submit" if has_words else "serve", *sys.argv[1:]])
 
 
 if __name__ == "__main__":
