@@ -278,9 +278,7 @@ def _secrets() -> dict[str, str]:
     return found
 
 
-@functools.lru_cache(1)
-def _maskable_secrets(environment: object) -> list[str]:
-    return sorted(filter(_is_maskable, _secrets().values()), key=len, reverse=True)
+_masked: list[tuple[object, list[str]]] = [(None, [])]  # the environment as last seen, and its secrets
 
 
 def _mask(text: str, secrets: Iterable[str] = ()) -> str:
@@ -291,8 +289,11 @@ def _mask(text: str, secrets: Iterable[str] = ()) -> str:
 
 def _mask_result(text: str) -> str:
     """A tool's result without any of our secrets, also where clipping has left a long piece of one."""
-    environment = tuple(getattr(os.environ, "_data", os.environ).items())  # Undecoded, it is 50 times as quick.
-    text = _mask(text, secrets := _maskable_secrets(environment))
+    seen, secrets = _masked[0]
+    if seen != (environment := getattr(os.environ, "_data", os.environ)):  # Undecoded, it is 50 times as quick.
+        secrets = sorted(filter(_is_maskable, _secrets().values()), key=len, reverse=True)
+        _masked[0] = dict(environment), secrets
+    text = _mask(text, secrets)
     for secret in (*secrets, *_keys):
         if secret[:12] in text or secret[-12:] in text:
             text = _mask(
@@ -1588,6 +1589,21 @@ def _hang_up(sock: socket.socket | None) -> None:
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
 
+@functools.lru_cache(64)
+def _parsed_request(method: str, url: str) -> Any:
+    from urllib.request import Request
+
+    return Request(url, method=method)
+
+
+def _new_request(method: str, url: str, body: bytes | None) -> Any:
+    """A urllib Request, without parsing the URL again: that is a twentieth of a turn."""
+    parsed = _parsed_request(method, url)
+    request = object.__new__(type(parsed))
+    vars(request).update(vars(parsed), body=body)
+    return request
+
+
 class _Http:
     """An HTTP client, and the urllib handler behind it. Redirects never leave the origin.
 
@@ -1631,10 +1647,7 @@ class _Http:
         redirects: int = 3,
     ) -> Iterator[HTTPResponse]:
         """The response, to be read within the block. Every network failure is an OSError."""
-        from http.client import HTTPException
-        from urllib.request import Request
-
-        request: Any = Request(url, body, method=method)
+        request = _new_request(method, url, body)
         # Cloudflare refuses urllib's own User-Agent.
         request.headers = {"User-Agent": f"prometheus/{__version__}", **headers}
         request.connection = request.socket = response = None
@@ -1649,9 +1662,12 @@ class _Http:
                 else:
                     yield response
                 intact = response.isclosed() or self._drained(request.socket, response)
-        except HTTPException as error:
-            raise ConnectionError(f"the reply was cut or is not HTTP: {_brief(repr(error))}") from None
-        except Exception as error:  # An error that the reader found in a whole reply spoils nothing.
+        except Exception as error:
+            from http.client import HTTPException
+
+            if isinstance(error, HTTPException):
+                raise ConnectionError(f"the reply was cut or is not HTTP: {_brief(repr(error))}") from None
+            # An error that the reader found in a whole reply spoils nothing.
             intact = response is not None and response.isclosed() and not isinstance(error, OSError)
             raise
         finally:
@@ -1686,7 +1702,10 @@ class _Http:
             try:
                 if connection.sock.gettimeout() != request.timeout:
                     connection.sock.settimeout(request.timeout)
-                connection.request(request.method, request.selector or "/", request.data, headers)
+                pieces: list[bytes] = []
+                vars(connection)["send"] = pieces.append  # The head and the body go in one packet.
+                connection.request(request.method, request.selector or "/", request.body, headers)
+                connection.sock.sendall(b"".join(pieces))
                 return connection.getresponse()
             except OSError as error:
                 connection.close()
@@ -5914,15 +5933,18 @@ CREATE TABLE runs (
     status TEXT NOT NULL, session TEXT, started REAL NOT NULL, prompt TEXT NOT NULL,
     task TEXT NOT NULL, summary TEXT);
 CREATE INDEX sessions ON runs (session) WHERE session IS NOT NULL;
-CREATE TABLE events (run TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL, UNIQUE (run, seq));
+CREATE TABLE events (id INTEGER PRIMARY KEY, data TEXT NOT NULL);
 CREATE TABLE files (
     run TEXT NOT NULL, path BLOB NOT NULL, before BLOB, new_folders INTEGER NOT NULL,
     digests TEXT NOT NULL, mixed INTEGER NOT NULL, UNIQUE (run, path));
 """
+# An event's id is its run's number, shifted, plus its `seq`: an index would make each commit a third dearer.
+_EVENTS_OF_RUN = "events.id BETWEEN number << 32 AND ((number + 1) << 32) - 1"
 _RUN_COLUMNS = "id, agent, status, session, started, prompt, summary"
 _SUMMARY = ("output", "error", "usage", "turns", "seconds")
 _ACTIVE = ("queued", "running")
 _MAX_WAITING = 10_000
+_MANY_JOBS = 100  # Beyond this, a job that nobody is likely to watch is not streamed.
 
 
 class _Busy(JournalError):
@@ -6147,7 +6169,7 @@ class Journal:
         """Delete the runs that have been still for `days`, unless their session has not. Returns how many."""
         query = (
             "SELECT id, status, session, max(started, ifnull((SELECT json_extract(data, '$.time') FROM events "
-            "WHERE run = runs.id ORDER BY seq DESC LIMIT 1), 0)) >= ? FROM runs"
+            f"WHERE {_EVENTS_OF_RUN} ORDER BY events.id DESC LIMIT 1), 0)) >= ? FROM runs"
         )
         with self._db.transaction():
             rows = self._db.query(query, time.time() - days * 86400)
@@ -6157,8 +6179,9 @@ class Journal:
                 if recent or self._is_active(id, status)
             }
             old = [id for id, _, session, _ in rows if (session or id, not session) not in kept]
-            for run_id, place in itertools.product(old, ("runs WHERE id", "events WHERE run", "files WHERE run")):
-                self._db.query(f"DELETE FROM {place} = ?", run_id)
+            events = f"events WHERE id IN (SELECT events.id FROM runs, events WHERE {_EVENTS_OF_RUN} AND runs.id = ?)"
+            for run_id, place in itertools.product(old, (events, "runs WHERE id = ?", "files WHERE run = ?")):
+                self._db.query(f"DELETE FROM {place}", run_id)
         if old:
             self._db.query("VACUUM")
         return len(old)
@@ -6189,7 +6212,10 @@ class Journal:
         return self._db.parse(self._column(run_id, "task"))
 
     def _events(self, run_id: str, after: int = 0) -> list[Event]:
-        rows = self._db.query("SELECT data FROM events WHERE run = ? AND seq > ? ORDER BY seq", run_id, after)
+        query = (
+            f"SELECT data FROM runs, events WHERE runs.id = ? AND {_EVENTS_OF_RUN} AND events.id - (number << 32) > ?"
+        )
+        rows = self._db.query(f"{query} ORDER BY events.id", run_id, after)
         events = [Event(self._db.parse(data, ("type", "run_id", "agent", "time", "seq"))) for (data,) in rows]
         for seq, event in enumerate(events, after + 1):
             if event["seq"] != seq or not all(map(event.__contains__, _EVENTS.get(event["type"], "?").split())):
@@ -6279,20 +6305,26 @@ class Journal:
             self._update(run_id, task=_stored({**self._task(run_id), **changes}))
 
     def _record(self, run_id: str, event: Event, task: _Json) -> None:
-        insert = "INSERT INTO events VALUES (?, ?, ?)", run_id, event["seq"], _stored(event)
-        if event["run_id"] != run_id or not event["type"].startswith("run_"):
+        kind = event["type"]
+        insert = (
+            "INSERT INTO events SELECT (number << 32) + ?, ? FROM runs WHERE id = ?",
+            event["seq"],
+            _stored(event),
+            run_id,
+        )
+        if event["run_id"] != run_id or not kind.startswith("run_"):
             self._db.query(*insert)
             return
         with self._db.transaction():
-            self._db.query(*insert)
-            if event["type"] == "run_started":
+            if kind == "run_started":
                 self._add(run_id, event["agent"], "running", task)
-            elif event["type"] == "run_resumed":
+            elif kind == "run_resumed":
                 self._update(run_id, status="running")
             else:
                 self._update(
                     run_id, status=event["stop_reason"], summary=_stored({key: event[key] for key in _SUMMARY})
                 )
+            self._db.query(*insert)
 
     def _decide(self, run_id: str, approved: bool, call_id: str | None = None) -> int:
         """Answer the approvals that a stopped run waits for, or one of them. Returns how many."""
@@ -6576,7 +6608,8 @@ class _Jobs:
             task = self.journal._db.parse(stored)
             name, options = task["settings"]["agent"], task["settings"]["options"]
             if task.get("served"):
-                return self.agent(name)[0]._execute(job.id, None, job.hear)
+                stream = bool(job.inboxes or job.session) or len(self.jobs) < _MANY_JOBS
+                return self.agent(name)[0]._execute(job.id, None, job.hear, stream=stream)
             with _Project(_Options(**options)) as project:  # From the command line: it keeps its own workspace.
                 return project.chosen(name, self.journal)._execute(job.id, None, job.hear)
         except _Busy:

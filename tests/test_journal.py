@@ -322,7 +322,7 @@ def test_one_wrong_byte_in_an_event_is_reported_as_damage(command, spoilt):
     assert "damaged" in done.stderr
 
 
-@pytest.mark.parametrize("lost", ["seq = 2", "seq > 0"], ids=["one", "all"])
+@pytest.mark.parametrize("lost", ["id % 256 = 2", "id > 0"], ids=["one", "all"])
 def test_run_that_has_lost_events_is_not_resumed(lost):
     run_id = echo_run()
     sql(f"DELETE FROM events WHERE {lost}")

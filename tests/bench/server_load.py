@@ -170,10 +170,10 @@ def accepting_while_busy(model_url):
 def at_once(model_url):
     with new_project() as project, serving(project, model_url, workers=1000) as (server, port):
         started = time.time()
-        runs = finished(port, send(port, [job(SIX_TURNS.format(500))] * 1000))
+        runs = finished(port, send(port, [job(SIX_TURNS.format(100))] * 1000))
         require([run["output"] for run in runs] == ["saw-5"] * 1000, "a run lost a tool's result")
         starts, ends = zip(*spans(project), strict=True)
-        yield "1,000 six-turn runs, 3 s of it in the model (s)", f"{max(ends) - started:.1f}"
+        yield "1,000 six-turn runs, 0.6 s of it in the model (s)", f"{max(ends) - started:.1f}"
         yield "Of those, under way before the first ended", f"{sum(start < min(ends) for start in starts):,}"
         yield "The server's CPU for that (s)", f"{cpu_seconds(server):.1f}"
         yield "Peak memory of that (MB)", f"{peak_megabytes(server):.0f}"
