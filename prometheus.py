@@ -137,7 +137,9 @@ class JournalError(PrometheusError):
 def _explain(error: BaseException) -> str:
     if isinstance(error, PrometheusError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    with suppress(Exception):
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return type(error).__name__
 
 
 def _brief(text: str, limit: int = 80) -> str:
@@ -224,6 +226,8 @@ def _json_or_text(data: bytes | str) -> Any:
 
 def _plain(value: Any) -> Any:
     """Any value as JSON data."""
+    if type(value) is str:
+        return value
     if isinstance(value, enum.Enum):
         return _plain(value.value)
     if value is None or isinstance(value, str | int):
@@ -355,7 +359,7 @@ class ToolCall:
 
     def __post_init__(self) -> None:
         try:
-            self.arguments = _arguments(self.arguments)
+            self.arguments = dict(self.arguments) if type(self.arguments) is dict else _arguments(self.arguments)
         except ValueError as error:
             self.arguments = {}
             self.error = f"the arguments were cut off or are not one JSON object ({error})"
@@ -659,24 +663,39 @@ _NOT_YET = object()  # from a source of items that has none at the moment
 
 def _in_order(
     work: Callable[[Any], _T], items: Iterable[Any], width: int, executor: Executor | None = None
-) -> Generator[_T, None, None]:
-    """`map`, `width` at a time, in flat memory. Closing it stops the work under way."""
-    from concurrent.futures import ThreadPoolExecutor
+) -> Generator[Future[_T], None, None]:
+    """The futures of `work` on each item, done and in order, in flat memory. Closing it stops the work under way."""
+    from concurrent.futures import ThreadPoolExecutor, wait
 
     futures: deque[Future[_T]] = deque()
-    ahead = width
-    with ExitStack() as stack:
-        if executor is None:
-            executor, leash = stack.enter_context(ThreadPoolExecutor(width)), _Leash()
-            work, ahead = functools.partial(leash.hold, work), 4 * width  # past one slow item
-            stack.callback(leash.stop, "cancelled")
-        stack.callback(lambda: [future.cancel() for future in futures])
-        for item in items:
-            futures.extend(() if item is _NOT_YET else [executor.submit(work, item)])
-            while futures and (len(futures) >= ahead or futures[0].done()):
-                yield futures.popleft().result()
-        while futures:
-            yield futures.popleft().result()
+    leash, pool = _Leash(), executor or ThreadPoolExecutor(width)
+    ahead = width if executor else 4 * width  # to get past one slow item
+
+    def submit(item: Any) -> Future[_T]:
+        return (
+            pool.submit(work, item) if executor else pool.submit(contextvars.copy_context().run, leash.hold, work, item)
+        )
+
+    def take() -> Future[_T]:
+        futures[0].exception()  # which waits
+        return futures.popleft()
+
+    try:
+        try:
+            for item in items:
+                futures.extend(() if item is _NOT_YET else [submit(item)])
+                while futures and (len(futures) >= ahead or futures[0].done()):
+                    yield take()
+        except Exception:  # The source has failed; what it gave before is not lost.
+            yield from (take() for _ in range(len(futures)))
+            raise
+        yield from (take() for _ in range(len(futures)))
+    finally:
+        leash.stop("cancelled")
+        under_way = [future for future in futures if not future.cancel()]
+        if not executor:
+            pool.shutdown(wait=False)
+            wait(under_way, _GRACE)
 
 
 # Where coroutines run: on the loop that awaits `arun`, or on our own loop of this number.
@@ -702,7 +721,7 @@ def _own_loop(label: object) -> asyncio.AbstractEventLoop:
 
 def _awaited(value: Any) -> Any:
     """`value`, awaited first if need be."""
-    if not hasattr(value, "__await__"):
+    if not hasattr(value, "__await__") and type(value) is not types.AsyncGeneratorType:
         return value
     import asyncio
 
@@ -712,7 +731,7 @@ def _awaited(value: Any) -> Any:
     async def wait() -> Any:
         _event_loop.set(deeper)  # A `run` in there blocks this loop, so its tools need another.
         try:
-            return await value
+            return [item async for item in value] if inspect.isasyncgen(value) else await value
         except SystemExit as error:
             raise ToolError(_explain(error)) from error
 
@@ -871,6 +890,8 @@ class _Validator:
         schema = {} if schema is True else schema
         if not getattr(schema, "trusted", False):
             value = self._checked(schema, value)
+        elif type(value) is str and schema.get("type") in ("object", "array"):
+            value = self._typed([schema["type"]], value)
         if not (build := getattr(schema, "build", None)):
             return value
         try:
@@ -899,7 +920,7 @@ class _Validator:
         kind = _JSON_TYPES.get(type(value))
         if kind in wanted or (kind == "integer" and "number" in wanted):
             return value
-        if kind == "number" and "integer" in wanted and value % 1 == 0 and abs(value) <= 2**53:
+        if kind == "number" and "integer" in wanted and value % 1 == 0 and abs(value) < 2**53:
             return int(value)
         if self.convert and kind == "integer" and "string" in wanted:
             return str(value)
@@ -927,6 +948,8 @@ class _Validator:
 
     def _union(self, branches: list[Any], value: Any, only_one: bool) -> Any:
         """The value under the first branch that takes it as it is, or else converted."""
+        kind = _JSON_TYPES.get(type(value))
+        branches = sorted(branches, key=lambda each: not isinstance(each, dict) or each.get("type", kind) != kind)
         for convert in (False, True)[: 1 + self.convert]:
             trial, fits, problems = _Validator(self.root, convert, trial=True), [], []
             for branch in branches:
@@ -1080,7 +1103,7 @@ def _with_shared(schema: _Json, shared: _Json) -> _Json:
 
 
 _DOC_ARGUMENTS = "args|arguments|parameters|params|keyword args|other parameters|attributes"
-_DOC_SECTIONS = f"{_DOC_ARGUMENTS}|returns?|yields?|raises|examples?|see also"
+_DOC_SECTIONS = f"{_DOC_ARGUMENTS}|returns?|yields?|raises|examples?|see also|notes?|warnings?"
 
 
 def _read_docstring(text: str | None) -> tuple[str, dict[str, str]]:
@@ -1088,15 +1111,19 @@ def _read_docstring(text: str | None) -> tuple[str, dict[str, str]]:
     heading = rf"(?im)^ *({_DOC_SECTIONS}) *(?::$|\n *-{{3,}}$)"
     text = inspect.cleandoc(text or "")
     summary, *sections = re.split(heading, text)
-    entries = re.findall(r"(?m)^( *):(?:param|arg|ivar) (?:[^:\n]* )?(\w+):(.*(?:\n\1 +.*)*)", text)
+    entries = re.findall(
+        r"(?m)^( *):(?:param|parameter|arg|argument|keyword|ivar) (?:[^:\n]* )?(\w+):(.*(?:\n\1 +.*)*)", text
+    )
     found = {name: about for _, name, about in entries}
     for title, body in zip(sections[::2], sections[1::2], strict=True):
-        if re.fullmatch(_DOC_ARGUMENTS, title, re.IGNORECASE):
+        if title.lower().startswith(("note", "warning")):
+            summary = f"{summary.rstrip()}\n\n{title}: {' '.join(body.split())}"
+        elif re.fullmatch(_DOC_ARGUMENTS, title, re.IGNORECASE):
             numpy = re.search(rf"{title} *\n *---", text)
             head = r"([\w*, ]+?)(?: *:.*)?$" if numpy else r"([\w*]+) *(?:\(.*?\))? *:"
             for _, names, about in re.findall(rf"(?m)^( *){head}(.*(?:\n+\1 +.*)*)", body):
                 found.update(dict.fromkeys(re.findall(r"\w+", names), about))
-    summary = re.split(r"(?m)^ *:(?:param|arg|ivar|type|returns?|rtype|raises)\b", summary)[0]
+    summary = re.split(r"(?m)^ *:(?:param|arg|keyword|ivar|type|return|rtype|raise)", summary)[0]
     return summary.strip(), {name: " ".join(about.split()) for name, about in found.items()}
 
 
@@ -1117,6 +1144,8 @@ def _annotate(schema: _Json, note: Any) -> _Json:
     schema = copy.copy(schema)
     if isinstance(note, dataclasses.Field):
         note = types.SimpleNamespace(**note.metadata)
+    if callable(getattr(note, "func", None)):
+        raise ConfigError(f"a {type(note).__name__} can't be run here. Put it in a pydantic model")
     if about := note if isinstance(note, str) else getattr(note, "description", None):
         schema["description"] = about
     for name in _BOUNDS:
@@ -1143,7 +1172,9 @@ def _construct(cls: Any, names: frozenset[str], values: _Json) -> Any:
 
 
 def _rekey(schema: _Json, values: _Json) -> dict[Any, Any]:
-    return {_validate(schema, key): value for key, value in values.items()}
+    if len(made := {_validate(schema, key): value for key, value in values.items()}) < len(values):
+        raise ValueError("two keys mean the same")
+    return made
 
 
 def _exact_float(value: float) -> float:
@@ -1152,17 +1183,24 @@ def _exact_float(value: float) -> float:
     return float(value)
 
 
-def _from_text(cls: Any, value: Any) -> Any:
-    return cls(str(value))
+def _decimal(cls: Any, value: Any) -> Any:
+    with suppress(ArithmeticError):
+        if (number := cls(str(value))).is_finite():
+            return number
+    raise ValueError(f"{value!r} is not a number")
 
 
 def _from_json(cls: Any, value: Any) -> Any:
     # As JSON, since a strict pydantic model takes dates and enums in no other way.
-    return cls.model_validate_json(value if isinstance(value, str) else _encode(value))
+    return cls.model_validate_json(_encode(value))
 
 
 def _is_pydantic(cls: Any) -> bool:
     return hasattr(cls, "model_json_schema") and hasattr(cls, "model_validate_json")
+
+
+def _is_record(cls: Any) -> bool:
+    return dataclasses.is_dataclass(cls) or _is_pydantic(cls) or hasattr(cls, "__required_keys__")
 
 
 def _resolve(hint: Any, namespace: _Json) -> Any:
@@ -1223,11 +1261,17 @@ class _Describer:
         if (module, name) == ("uuid", "UUID"):
             return _schema(hint, type="string", format="uuid")
         if (module, name) == ("decimal", "Decimal"):
-            return _schema(functools.partial(_from_text, hint), type=["string", "number"])
+            return _schema(functools.partial(_decimal, hint), type=["string", "number"])
         return None
 
     def _container(self, kind: Any, args: tuple[Any, ...]) -> _Json | None:
         build: Any
+        if (
+            args
+            and kind in (dict, set, frozenset)
+            and (args[0].__hash__ is None or (kind is dict and _is_record(args[0])))
+        ):
+            raise ConfigError(f"{args[0]} can't be a key or a member of a set here. Use a list")
         if kind is tuple and args and args[-1] is not ...:
             parts = [self.describe(each) for each in args]
             size = {"minItems": len(parts), "maxItems": len(parts)}
@@ -1265,7 +1309,7 @@ class _Describer:
             made.trusted = True
             return made
         keyed = hasattr(cls, "__required_keys__")
-        if not (isinstance(cls, type) and (keyed or dataclasses.is_dataclass(cls) or hasattr(cls, "_fields"))):
+        if not (isinstance(cls, type) and (_is_record(cls) or hasattr(cls, "_fields"))):
             raise ConfigError(
                 f"the type {getattr(cls, '__name__', cls)} can't be described in JSON. "
                 "Use plain types, a dataclass or a TypedDict"
@@ -1289,20 +1333,26 @@ class _Describer:
         made = _schema(type="object", properties={}, required=[], additionalProperties=False)
         for each in parameters:
             try:
-                schema = copy.copy(self.describe(hint_of(each.name)))
-            except (ConfigError, NameError, TypeError, SyntaxError, AttributeError) as error:
-                raise ConfigError(f"{each.name!r}: {error}") from error
+                schema, default = copy.copy(self.describe(hint_of(each.name))), each.default
+                if hasattr(default, "is_required"):  # pydantic's Field
+                    schema, default = _annotate(schema, default), _default_of(default)
+            except Exception as error:
+                raise ConfigError(f"{each.name!r}: {_brief(str(error), 400)}") from error
             if each.kind is inspect.Parameter.VAR_KEYWORD:
                 made["additionalProperties"] = schema
                 continue
             if notes.get(each.name):
                 schema["description"] = notes[each.name]
-            if each.default is inspect.Parameter.empty:
+            if default is inspect.Parameter.empty:
                 made["required"].append(each.name)
-            elif isinstance(each.default, str | int | float | enum.Enum):
-                schema["default"] = _plain(each.default)
+            elif isinstance(default, str | int | float | enum.Enum):
+                schema["default"] = _plain(default)
             made["properties"][each.name] = schema
         return made
+
+
+def _default_of(info: Any) -> Any:
+    return inspect.Parameter.empty if info.is_required() else info.get_default(call_default_factory=True)
 
 
 def _chosen(choices: dict[Any, Any], value: Any) -> Any:
@@ -1391,56 +1441,72 @@ def tool(
         return functools.partial(tool, **options)
     if not callable(function):
         raise ConfigError(f"@tool takes its options by keyword: @tool(name={function!r}).")
-    if not inspect.isfunction(function) or hasattr(function, "_tool_options"):
+    is_definition = inspect.isfunction(function) or "__wrapped__" in getattr(function, "__dict__", ())
+    if not is_definition or inspect.ismethod(function) or hasattr(function, "_tool_options"):
         function = functools.partial(function)
     function._tool_options = options
     return function
 
 
-def _call_in_order(function: Callable[..., Any], defaults: _Json, /, **arguments: Any) -> Any:
-    return function(*[arguments.pop(*each) for each in defaults.items()], **arguments)
+def _call_with(function: Callable[..., Any], leading: _Json, fields: _Json, /, **arguments: Any) -> Any:
+    """Call a function with positional-only parameters, or with pydantic's Fields as defaults."""
+    arguments = {name: _default_of(info) for name, info in fields.items()} | arguments
+    return function(*[arguments.pop(*each) for each in leading.items()], **arguments)
+
+
+def _unwrapped(function: Any) -> tuple[Any, _Json, int, set[str]]:
+    """What is inside partials and decorators; its @tool options; and the places and keywords that are bound."""
+    options, places, keywords = _Json(), 0, set[str]()
+    while True:
+        options = options or getattr(function, "_tool_options", {})
+        if isinstance(function, functools.partial):
+            function, places, keywords = function.func, places + len(function.args), keywords | set(function.keywords)
+        elif hasattr(function, "__wrapped__") and not (
+            inspect.ismethod(function) or hasattr(function, "__signature__")
+        ):
+            function = function.__wrapped__
+        else:
+            return function, options, places, keywords
 
 
 def _tool_from(function: Callable[..., Any]) -> Tool:
-    inner: Any = function
-    options: _Json = getattr(inner, "_tool_options", {})
-    bound: set[str] = set()
-    while isinstance(inner, functools.partial):
-        bound.update(inner.keywords)
-        inner = inner.func
-        options = options or getattr(inner, "_tool_options", {})
-    name = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
+    inner, options, places, bound = _unwrapped(function)
+    name = (
+        options.get("name") or getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+    )
     code = inspect.unwrap(inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__)
-    summary, notes = _read_docstring(inspect.getdoc(inner if inner.__doc__ else code))
-    describer, namespace = _Describer(), _namespace_of(code)
+    summary, notes = _read_docstring(inspect.getdoc(inner) or code.__doc__)
+    describer, namespace = _Describer(), _namespace_of(code, getattr(inner, "__self__", inner))
     try:
-        found = inspect.signature(function).parameters
-        shown = [p for p in found.values() if p.name not in bound and p.kind is not p.VAR_POSITIONAL]
+        found = inspect.signature(functools.partial(inner, *[None] * places) if places else inner).parameters
+        shown = [each for each in found.values() if each.name not in bound and each.kind is not each.VAR_POSITIONAL]
         schema = describer.fields(shown, lambda key: _resolve(found[key].annotation, namespace), notes)
     except (ConfigError, ValueError, NameError) as error:
         raise ConfigError(f"tool {name!r}, parameter {error}.") from error
     if bound and schema["additionalProperties"] is not False:
         schema["propertyNames"] = {"not": {"enum": sorted(bound)}}
-    if leading := {each.name: each.default for each in shown if each.kind is each.POSITIONAL_ONLY}:
-        function = functools.partial(_call_in_order, function, leading)
+    leading = {each.name: each.default for each in shown if each.kind is each.POSITIONAL_ONLY}
+    fields = {each.name: each.default for each in shown if hasattr(each.default, "is_required")}
     return Tool(
         name,
         options.get("description") or summary,
         _with_shared(schema, describer.shared),
-        function,
+        functools.partial(_call_with, function, leading, fields) if leading or fields else function,
         options.get("needs_approval", False),
         options.get("sequential", False),
     )
 
 
-def _namespace_of(code: Any) -> _Json:
-    """The names that a function's or a class's annotations can use."""
+def _namespace_of(code: Any, owner: object = None) -> _Json:
+    """The names that the annotations of a function, a method or a class can use."""
     module = sys.modules.get(getattr(code, "__module__", ""))
     names: _Json = getattr(code, "__globals__", vars(module) if module else {})
+    nearer = {name: each for name, each in vars(type(owner)).items() if isinstance(each, type)}
     if getattr(code, "__closure__", None):
         with suppress(ValueError):  # a variable that has no value yet
-            return {**names, **inspect.getclosurevars(code).nonlocals}
-    return names
+            cells = zip(code.__code__.co_freevars, code.__closure__, strict=True)
+            nearer.update((name, cell.cell_contents) for name, cell in cells)
+    return {**names, **nearer} if nearer else names
 
 
 class _ToolServer:
@@ -1461,7 +1527,7 @@ class ToolRegistry:
     def __init__(self, tools: Any = ()) -> None:
         self._tools: dict[str, Tool] = {}
         self._servers: list[_ToolServer] = []
-        self._closers: list[Any] = []
+        self._agents: list[Any] = []
         self.add(tools)
 
     def add(self, source: Any) -> None:
@@ -1473,12 +1539,12 @@ class ToolRegistry:
                 )
         elif isinstance(source, ToolRegistry):
             self.add([*source._tools.values(), *source._servers])
-            self._closers += source._closers
+            self._agents += source._agents
         elif isinstance(source, _ToolServer):
             self._servers += [] if source in self._servers else [source]
         elif hasattr(source, "as_tool"):
             self.add(source.as_tool())
-            self._closers.append(source)
+            self._agents.append(source)
         elif callable(source):
             self.add(_tool_from(source))
         elif isinstance(source, Iterable) and not isinstance(source, str | Mapping):
@@ -1497,7 +1563,10 @@ class ToolRegistry:
 
     def close(self) -> None:
         """Stop the MCP servers, those of sub-agents too. They start again when needed."""
-        contextvars.Context().run(_together, [each.close for each in (*self._servers, *self._closers)])
+        registries = [self]
+        for registry in registries:
+            registries += {agent.tools for agent in registry._agents}.difference(registries)
+        contextvars.Context().run(_together, list({server.close for each in registries for server in each._servers}))
 
     def _served(self) -> list[list[Tool]]:
         return _together([server.tools for server in self._servers]) if self._servers else []
@@ -1554,6 +1623,10 @@ def _tls_context() -> ssl.SSLContext:
 def _origin(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower()
+
+
+def _is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(localhost|127(\.\d+){3}|\[::1])(:\d*)?|::1", host))
 
 
 def _web_url(url: str) -> str:
@@ -1744,7 +1817,10 @@ class _Http:
         ):
             raise ConfigError(f"a {setting.partition(':')[0]} proxy can't be used. Set an http:// one, or NO_PROXY.")
         try:
-            _together([connection.connect])  # Neither a name lookup nor a handshake can be woken.
+            # Neither a name lookup nor a handshake can be woken.
+            connection.connect() if request.type == "http" and _is_loopback(request.host) else _together(
+                [connection.connect]
+            )
         except ConnectionError as error:
             raise type(error)(f"{error}, at the proxy {request.host}") if proxy else error from None
         return typing.cast("HTTPConnection", connection)
@@ -1855,14 +1931,12 @@ class ScriptedModel:
 
 
 def _as_reply(reply: Any) -> AssistantReply:
-    if isinstance(reply, AssistantReply):
-        return reply
-    if isinstance(reply, str):
-        return AssistantReply(reply)
-    calls = reply if isinstance(reply, list | tuple) else [reply]
-    if not all(isinstance(call, ToolCall) for call in calls):
-        raise ModelError(f"a model must return an AssistantReply, not {_brief(repr(reply))}.")
-    return AssistantReply(tool_calls=calls)
+    made = AssistantReply(reply) if isinstance(reply, str) else reply
+    if not isinstance(made, AssistantReply):
+        made = AssistantReply(tool_calls=reply if isinstance(reply, list | tuple) else [reply])
+    if not isinstance(made.content or "", str) or not all(isinstance(call, ToolCall) for call in made.tool_calls or ()):
+        raise ModelError(f"a model must return an AssistantReply of text and ToolCalls, not {_brief(repr(reply))}.")
+    return replace(made, tool_calls=made.tool_calls or (), usage=made.usage or Usage())
 
 
 _THINKING = {"<think>": "</think>", "<thinking>": "</thinking>", "<thought>": "</thought>", "[THINK]": "[/THINK]"}
@@ -2661,6 +2735,7 @@ class OpenAIModel:
 # A run emits events, and its state is the fold of them: so a replayed run simply goes on.
 
 _FINAL_ANSWER = "final_answer"
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_REPAIRS = 2
 _MAX_DEPTH = 8  # of agents that call agents
 _MAX_IMAGE = 20 * 2**20
@@ -2669,6 +2744,14 @@ _UNKNOWN_OUTCOME = (
     "error: the run was interrupted during this call, so its outcome is unknown. "
     "Check what it did before you repeat it."
 )
+
+
+_WHY_STOPPED = {
+    "timeout": "the time ran out. Raise timeout (--timeout).",
+    "cancelled": "it was told to stop.",
+    "interrupted": "the server stopped.",
+    "length": "the answer was cut off at the model's output limit. Raise it (--param max_tokens=N).",
+}
 
 
 class Strategy:
@@ -2691,6 +2774,11 @@ class _Step:
     checked: bool
 
 
+class _KeyedStep(typing.TypedDict):
+    step_name: str
+    checked: bool
+
+
 @dataclass
 class _Answer:
     content: str = ""
@@ -2707,35 +2795,42 @@ class _Plan(Strategy):
         self.watched = watched
 
     def output_type(self, declared: Any) -> Any:
-        if isinstance(declared, dict):
-            plan = declared.get("properties", {}).get("plan", {})
-            items = _require(plan.get("items", {}), {"step_name": {"type": "string"}, "checked": {"type": "boolean"}})
-            return _require(declared, {"plan": {**plan, "type": "array", "items": items}})
-        declared = declared or _Answer
-        if not _is_record(declared):
+        if isinstance(declared, dict) and declared.get("type", "object") == "object":
+            _audit(declared, declared)
+            schema = _with_shared(_portable(declared, shared := _Json()), shared)
+            plan = schema.get("properties", {}).get("plan", {})
+            items = _require(plan.get("items", {}), _schema_of(_KeyedStep)["properties"])
+            return _require(schema, {"plan": {**plan, "type": "array", "items": items}})
+        if not _is_record(declared := declared or _Answer):
             raise ConfigError("a plan needs an output type with fields, such as a dataclass.")
         step: Any = _fields_of(declared).get("plan")
         is_list = typing.get_origin(step) is list
         while args := typing.get_args(step):  # through lists, unions and annotations
             step = args[0]
         if not _is_record(step):
-            step, is_list = _Step, False
+            step, is_list = _KeyedStep if hasattr(declared, "__required_keys__") else _Step, False
         if missing := tuple(each for each in _fields_of(_Step).items() if each[0] not in _fields_of(step)):
             step = _extended(step, missing)
         return declared if is_list and not missing else _extended(declared, (("plan", types.GenericAlias(list, step)),))
 
     def follow_up(self, answers: Sequence[Any]) -> str | None:
-        plans = [_plain(answer).get("plan") or [] for answer in (answers if self.watched else answers[-1:])]
-        checked = {step["step_name"]: step["checked"] for plan in plans for step in plan}
-        kept = {step["step_name"] for step in plans[-1]}
+        plans = [_steps(answer) for answer in (answers if self.watched else answers[-1:])]
+        checked, kept = dict(itertools.chain(*plans)), dict(plans[-1])
         if dropped := [name for name, done in checked.items() if not done and name not in kept]:
             return f"These steps left your plan unchecked: {_dumps(dropped)}. Put them back, and do them."
-        if not kept:
-            return "The plan is empty. Make one with at least one step."
-        for step in plans[-1]:
-            if not step["checked"]:
-                return f"Do the step {_dumps(step['step_name'])}, verify it, check it, and answer with the whole plan."
-        return None
+        for name, done in plans[-1]:
+            if not done:
+                return f"Do the step {_dumps(name)}, verify it, check it, and answer with the whole plan."
+        return None if kept else "The plan is empty. Make one with at least one step."
+
+
+def _steps(answer: Any) -> list[tuple[Any, Any]]:
+    """The name of each step in an answer's plan, and whether it is checked."""
+
+    def get(record: Any, name: str) -> Any:
+        return record.get(name) if isinstance(record, dict) else getattr(record, name, None)
+
+    return [(get(step, "step_name"), get(step, "checked")) for step in get(answer, "plan") or ()]
 
 
 _STRATEGIES = {"default": _Plan(watched=False), "plan_watcher": _Plan(watched=True)}
@@ -2749,10 +2844,6 @@ def _require(schema: _Json, properties: _Json) -> _Json:
         "properties": {**schema.get("properties", {}), **properties},
         "required": required,
     }
-
-
-def _is_record(cls: Any) -> bool:
-    return dataclasses.is_dataclass(cls) or _is_pydantic(cls) or hasattr(cls, "__required_keys__")
 
 
 def _fields_of(cls: Any) -> _Json:
@@ -2770,8 +2861,10 @@ def _extended(cls: Any, fields: tuple[tuple[str, Any], ...]) -> Any:
         made = dataclasses.make_dataclass(cls.__name__, required, bases=(cls,), kw_only=True, frozen=params.frozen)
     else:
         space = {"__module__": __name__, "__annotations__": dict(fields)}
+        known = getattr(cls, "model_fields", {})  # A field that is declared again keeps its bounds and description.
+        space |= {key: copy.copy(known[key]) for key, _ in fields if key in known}
         made = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(space))
-    made.__module__, made.__qualname__ = __name__, name
+    made.__module__, made.__qualname__, made.__doc__ = __name__, name, cls.__doc__
     globals()[name] = made  # where pickle will look for it
     return made
 
@@ -2801,8 +2894,8 @@ class _Output:
         else:
             try:
                 self.schema = _schema_of(output_type)
-            except (ConfigError, NameError) as error:
-                raise ConfigError(f"output_type: {error}.") from error
+            except Exception as error:
+                raise ConfigError(f"output_type: {_brief(str(error), 600)}.") from error
             offered, shared = dict(self.schema), self.schema.get("$defs", {})
             offered.pop("$defs", None)
         self.wrapped = offered.get("type") != "object"  # Servers take only objects.
@@ -2868,15 +2961,16 @@ def _image_url(image: Any) -> str:
 def _paired(history: Iterable[Message]) -> Iterator[Message]:
     """`history` without our system prompt, and with a result for every call, in order."""
     calls: Sequence[ToolCall] = ()
-    results: dict[str | None, Message] = {}
+    results: dict[str | None, list[Message]] = {}  # Other programs' histories can repeat an id.
     for message in (*history, None):
         if message and message.role == "tool":
-            results[message.tool_call_id] = message
+            results.setdefault(message.tool_call_id, []).append(message)
             continue
         for call in calls:
-            yield results.pop(call.id, Message("tool", _NOT_RUN, tool_call_id=call.id))
-        for orphan in results:
+            yield results[call.id].pop(0) if results.get(call.id) else Message("tool", _NOT_RUN, tool_call_id=call.id)
+        for orphan in filter(results.get, results):
             raise ConfigError(f"history: the tool message {orphan!r} follows no call. Keep them together.")
+        results.clear()
         if message and not (message.role == "system" and message.by_runner):
             yield message
         calls = message.tool_calls if message else ()
@@ -2952,6 +3046,7 @@ class _Transcript:
         self.messages: list[Message] = []
         self.turns: list[Message] = []
         self.usage = Usage()
+        self.estimated = 0  # tokens that the server did not report
         self.task = Message("user")
         self.finish: str | None = None  # of the latest reply, as long as it waits to be judged
         self.order: dict[str | None, int] = {}  # of all calls, by id
@@ -2978,11 +3073,14 @@ class _Transcript:
 
     def apply(self, event: Event) -> None:
         kind = event["type"]
-        if "usage" in event and kind != "run_finished":  # Sub-agents' tokens count too.
-            for name in vars(self.usage):
-                vars(self.usage)[name] += event["usage"][name]
-        if event["run_id"] == self.id and (fold := getattr(self, f"_on_{kind}", None)):
-            fold(event)
+        if kind in ("reply", "context_trimmed"):  # Sub-agents' tokens count too.
+            usage, spent = self.usage, event["usage"]
+            usage.prompt_tokens += spent["prompt_tokens"]
+            usage.completion_tokens += spent["completion_tokens"]
+            usage.cached_tokens += spent["cached_tokens"]
+            self.estimated += event.get("estimated_tokens", 0)
+        if event["run_id"] == self.id and (fold := _FOLDS.get(kind)):
+            fold(self, event)
 
     def _on_run_started(self, event: Event) -> None:
         if system := event["system"]:
@@ -3018,7 +3116,7 @@ class _Transcript:
     def _on_tool_finished(self, event: Event) -> None:
         result = Message("tool", event["content"], tool_call_id=event["call_id"])
         first = len(self.messages) - len(self.turns[-1].tool_calls) + len(self.pending)
-        bisect.insort(self.messages, result, first, key=lambda m: self.order[m.tool_call_id])
+        bisect.insort(self.messages, result, first, key=lambda each: self.order[each.tool_call_id])
         del self.pending[event["call_id"]]
 
     def _on_answer(self, event: Event) -> None:
@@ -3037,6 +3135,9 @@ class _Transcript:
             self.messages.append(Message("tool", feedback or "Accepted.", tool_call_id=call.id))
         if feedback and not self.turns[-1].tool_calls:
             self.messages.append(Message("user", feedback, by_runner=True))
+
+
+_FOLDS = {kind: getattr(_Transcript, f"_on_{kind}", None) for kind in _EVENTS}
 
 
 class _CutDetector:
@@ -3080,6 +3181,10 @@ _Listener = Callable[[Event], object]
 _calling: contextvars.ContextVar[tuple[_Run, ToolCall]] = contextvars.ContextVar("calling")
 
 
+def _since(start: float) -> float:
+    return (time.monotonic() - start) // 0.001 / 1000
+
+
 class _Run(_Transcript):
     """One run of one agent. A sub-agent's run has a `parent`, and its events go up to the root."""
 
@@ -3101,12 +3206,13 @@ class _Run(_Transcript):
         self.asking: threading.Lock = parent.asking if parent else threading.Lock()
         self.journal = runner.journal
         self.values: dict[int, Any] = {}
-        self.repeats: Counter[int] = Counter()
+        self.repeats: dict[int, int] = {}
         self.detector = _CutDetector()
         self.measured = (0, 0)  # this many messages make a view of this size
         self.crash: Exception | None = None
         self.over = False
-        self.seq = len(self.past)
+        self.children: set[_Run] = set()
+        self.seq, self.since = len(self.past), time.monotonic()
         self.leash = _Leash()
         self.replay(self.past)
 
@@ -3123,27 +3229,25 @@ class _Run(_Transcript):
 
     def execute(self, cancel: threading.Event | None = None) -> RunResult:
         """Begin or go on, and see to it that the end is recorded, whatever it is."""
-        started, last = time.monotonic(), self.past[-1] if self.past else {}
-        self.over = last.get("run_id") == self.id and last.get("stop_reason") == "completed"
-        if self.over:
+        last = self.past[-1] if self.past else {}
+        if last.get("run_id") == self.id and last.get("stop_reason") == "completed":
+            self.over = True
             if self.listener:
                 self.listener(self.past[-1])
-            return self.result("completed")
-        reason, detail = "completed", None
+            return self.end("completed")
         raised: BaseException | None = None
         try:
             with _Leash(self.runner.timeout, cancel) as self.leash:
                 self.begin()
                 self.tools, self.offer = self.runner._toolset()
                 self.drive()
+            result = self.end("completed")
         except _Stopped as stop:
-            reason, detail, raised = stop.reason, stop.detail, self.root.crash
-            detail = _explain(raised) if raised else detail or self.explain_stop(reason)
+            result = self.end(stop.reason, _explain(self.root.crash) if self.root.crash else stop.detail)
         except KeyboardInterrupt as error:
-            reason, detail, raised = "cancelled", self.explain_stop("cancelled"), error
+            result, raised = self.end("cancelled"), error
         except Exception as error:
-            reason, detail, raised = "failed", _mask(_explain(error)), error
-        result = self.end(reason, detail, time.monotonic() - started)
+            result, raised = self.end("failed", _mask(_explain(error))), error
         if raised := raised or self.root.crash:
             if isinstance(raised, PrometheusError):
                 vars(raised)["result"] = result
@@ -3153,41 +3257,26 @@ class _Run(_Transcript):
     def begin(self) -> None:
         if self.messages:
             return self.emit("run_resumed")
-        self.emit(
-            "run_started",
-            prompt=self.opening["prompt"],
-            images=self.opening.get("images", []),
-            history=self.opening.get("history", []),
-            system=self.runner._system(),
-            model=str(getattr(self.runner.model, "name", type(self.runner.model).__name__)),
-        )
+        task = {key: self.opening.get(key, []) for key in ("prompt", "images", "history")}
+        model = getattr(self.runner.model, "name", type(self.runner.model).__name__)
+        self.emit("run_started", **task, system=self.runner._system(), model=str(model))
 
-    def end(self, reason: str, detail: str | None, seconds: float) -> RunResult:
+    def end(self, reason: str, detail: str | None = None) -> RunResult:
+        output = self.value(len(self.turns) - 1) if reason == "completed" else None
+        if reason == "length" and not self.runner._output:
+            output = self.turns[-1].content
+        detail = detail or _WHY_STOPPED.get(reason)
         with self.lock, suppress(_Stopped):
+            for child in list(self.children):  # that was left behind
+                child.end(reason)
             for call in list(self.pending.values()):
                 if call.id in self.started and not self.is_resumable(call):
                     self.finish_call(call, _UNKNOWN_OUTCOME, 0)
-        result = self.result(reason, detail)
-        with suppress(_Stopped):
             if self.messages:
-                summary = {"output": _plain(result.output), "error": detail, "usage": self.usage.to_dict()}
-                self.emit(
-                    "run_finished", stop_reason=reason, **summary, turns=len(self.turns), seconds=round(seconds, 3)
-                )
+                cost = {"usage": self.usage.to_dict(), "turns": len(self.turns), "seconds": _since(self.since)}
+                self.emit("run_finished", stop_reason=reason, output=_plain(output), error=detail, **cost)
         self.over = True
-        return result
-
-    def result(self, reason: str, detail: str | None = None) -> RunResult:
-        partial = reason == "length" and not self.runner._output
-        output = (
-            self.value(len(self.turns) - 1) if reason == "completed" else self.turns[-1].content if partial else None
-        )
         return RunResult(output, reason, self.turns, self.messages, self.usage, self.id, detail)
-
-    def explain_stop(self, reason: str) -> str:
-        if reason == "timeout":
-            return "the time ran out. Raise timeout (--timeout)."
-        return f"the run was {reason}."
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = Event(type=kind, run_id=self.id, agent=self.runner.name, time=time.time(), **fields)
@@ -3235,9 +3324,8 @@ class _Run(_Transcript):
     def check_budget(self) -> None:
         self.leash.check()
         for run in self.lineage:
-            if (budget := run.runner.token_budget) is not None and run.usage.total_tokens >= budget:
-                spent = f"{run.usage.total_tokens} tokens are spent, of {budget}"
-                raise _Stopped("budget", f"{spent}. Raise token_budget (--token-budget).")
+            if (budget := run.runner.token_budget) and (spent := run.usage.total_tokens + run.estimated) >= budget:
+                raise _Stopped("budget", f"{spent} tokens are spent, of {budget}. Raise token_budget (--token-budget).")
 
     # -- Asking the model
 
@@ -3262,8 +3350,6 @@ class _Run(_Transcript):
             ids.add(call.id)
             calls.append(call)
         message = Message("assistant", reply.content, calls, vendor=reply.vendor, origin=reply.origin)
-        if not usage.total_tokens and any(run.runner.token_budget for run in self.lineage):
-            usage = Usage(size // 4, _size([message]) // 4)  # A budget holds even so.
         answering = self.runner._output and [call.name for call in calls] == [_FINAL_ANSWER]
         self.emit(
             "reply",
@@ -3271,21 +3357,22 @@ class _Run(_Transcript):
             final=bool(answering or not calls or reply.finish == "refused"),
             finish=reply.finish,
             usage=usage.to_dict(),
-            seconds=round(time.monotonic() - started, 3),
+            seconds=_since(started),
+            **({} if usage.total_tokens else {"estimated_tokens": (size + _size([message])) // 4}),
         )
 
     def complete(self, view: list[Message]) -> AssistantReply:
         model, output = self.runner.model, self.runner._output
         on_text = self.emit_text if self.root.stream else None
-        options = {"schema": output.offered if output else None, "on_text": on_text, "on_retry": self.retrying}
+        schema = output.offered if output else None
         if type(model) is OpenAIModel:  # It wakes on a stop, and so needs no thread.
-            return model.complete(view, self.offer, **options)  # type: ignore[arg-type]
+            return model.complete(view, self.offer, schema=schema, on_text=on_text, on_retry=self.retrying)
+        options = {"tools": self.offer, "schema": schema, "on_text": on_text, "on_retry": self.retrying}
         wanted = _parameters_of(getattr(model.complete, "__func__", model.complete), inspect.ismethod(model.complete))
         options = {name: value for name, value in options.items() if name in wanted}
-        by_name = {"tools": self.offer} if "tools" in wanted else {}
         by_place = [self.offer] if "*" in wanted else []
         try:
-            ask = functools.partial(model.complete, view, *by_place, **by_name, **options)
+            ask = functools.partial(model.complete, view, *by_place, **options)
             reply = _as_reply(_together([lambda: _awaited(ask())])[0])
         except PrometheusError:
             raise
@@ -3314,9 +3401,7 @@ class _Run(_Transcript):
 
     def judge_answer(self) -> None:
         if self.finish == "length":
-            raise _Stopped(
-                "length", "the answer was cut off at the model's output limit. Raise it (--param max_tokens=N)."
-            )
+            raise _Stopped("length")
         if self.finish == "refused":
             raise _Stopped("refused", f"the model refused. {_brief(self.turns[-1].content or '', 300)}".strip())
         output, strategy, turn = self.runner._output, self.runner._strategy, len(self.turns) - 1
@@ -3331,7 +3416,9 @@ class _Run(_Transcript):
         if not (output or strategy):
             self.done = True
             return
-        feedback = strategy and strategy.follow_up([*map(self.value, self.answered), value])
+        feedback = strategy and _awaited(strategy.follow_up([*map(self.value, self.answered), value]))
+        if not isinstance(feedback or "", str):
+            raise ConfigError(f"a strategy must return text or None, not {_brief(repr(feedback))}.")
         self.emit("answer", valid=True, output=_plain(value), feedback=feedback or None)
 
     def value(self, turn: int) -> Any:
@@ -3392,7 +3479,7 @@ class _Run(_Transcript):
                         f"{setting} would have allowed it (in the library: approve=).",
                     )
                 try:
-                    (approved,) = _together([lambda: _awaited(approve(call))])
+                    (approved,) = _together([functools.partial(_call_awaiting, approve, call)])
                 except Exception as error:
                     self.root.abort(error)
                 self.emit("approval", call_id=call.id, approved=bool(approved))
@@ -3407,7 +3494,7 @@ class _Run(_Transcript):
 
     def invoke(self, call: ToolCall, found: Tool, arguments: _Json) -> None:
         self.leash.check()
-        self.emit("tool_started", call_id=call.id, name=call.name, arguments=call.arguments)
+        self.emit("tool_started", call_id=call.id, name=call.name, arguments=dict(call.arguments))
         started = time.monotonic()
         try:
             value = self.within(call, found.function, **arguments)
@@ -3420,21 +3507,19 @@ class _Run(_Transcript):
             if error is self.root.crash:
                 raise _Stopped("failed") from None
             content = f"error: {_whole(_explain(error))}"
-        self.finish_call(call, content, time.monotonic() - started)
+        self.finish_call(call, content, _since(started))
 
     def finish_call(self, call: ToolCall, content: str, seconds: float) -> None:
         content = _mask_result(content)
         with self.lock:
-            self.repeats[
-                key := hash((call.name, str(sorted(call.arguments.items(), key=operator.itemgetter(0))), content))
-            ] += 1
-            if self.repeats[key] >= 3:
+            outcome = hash((call.name, str(sorted(call.arguments.items())), content))
+            times = self.repeats[outcome] = self.repeats.get(outcome, 0) + 1
+            if times >= 3:
                 content += (
-                    f"\n\n[You have repeated this same call {self.repeats[key]} times, with the "
-                    "same result. Try something else, or give your answer.]"
+                    f"\n\n[You have repeated this same call {times} times, with the same result. Try something else.]"
                 )
             if call.id in self.pending:
-                self.emit("tool_finished", call_id=call.id, name=call.name, content=content, seconds=round(seconds, 3))
+                self.emit("tool_finished", call_id=call.id, name=call.name, content=content, seconds=seconds)
 
 
 @functools.lru_cache(64)
@@ -3450,22 +3535,6 @@ def _parameters_of(function: Callable[..., Any], bound: bool) -> set[str]:
     return names
 
 
-def _delegate(runner: AgentRunner, inputs: str) -> Any:
-    """Be a tool: run a sub-agent, or go on with it, under the run that calls."""
-    parent, call = _calling.get()
-    if len(parent.lineage) > _MAX_DEPTH:
-        raise ToolError(f"agents are nested {_MAX_DEPTH} deep already. Do this part yourself.")
-    run_id = f"{parent.id}.{parent.order[call.id] + 1}"
-    past = [event for event in parent.past if f"{event['run_id']}.".startswith(f"{run_id}.")]
-    result = _Run(runner, run_id, ({"prompt": inputs}, [], past), parent).execute()
-    if result.stop_reason == "completed":
-        return result.output
-    if result.stop_reason == "needs_approval":
-        raise _Stopped(result.stop_reason, result.error)
-    parent.check_budget()  # If it was the parent's limit, the call stays pending for a resume.
-    raise ToolError(f"{runner.name} stopped short ({result.stop_reason}): {result.error}")
-
-
 def _positive(name: str, value: Any, kinds: Any = int) -> Any:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kinds) or not value > 0):
         raise ConfigError(f"{name} must be a {'whole ' * (kinds is int)}number above 0, not {value!r}.")
@@ -3476,21 +3545,25 @@ def _run_id() -> str:
     return os.urandom(6).hex()
 
 
+def _expect(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise ConfigError(f"{name} must be {wanted}, not {_brief(repr(value))}.")
+
+
 def _task(prompt: str, history: Iterable[Any] = (), images: Any = (), **more: Any) -> _Json:
     """What a run starts from, as JSON data."""
-    if not isinstance(prompt, str):
-        raise ConfigError(f"the prompt must be text, not {_brief(repr(prompt))}.")
+    _expect("the prompt", () if prompt is None else prompt, str, "text")
     try:
-        messages = [each if isinstance(each, Message) else Message.from_dict(each) for each in history]
+        messages = [each if isinstance(each, Message) else Message.from_dict(each) for each in history or ()]
     except (TypeError, LookupError, AttributeError):
         raise ConfigError("history must be a list of messages, such as a result's `messages`.") from None
-    images = [images] if isinstance(images, str | bytes | PurePath) else images
-    return {
-        "prompt": _whole(prompt),
-        "history": [message.to_dict() for message in _paired(messages)],
-        "images": [_image_url(image) for image in images],
-        **more,
-    }
+    for message in messages:
+        _expect("each content in history", message.content, str, "text")
+        if message.role not in _ROLES:
+            raise ConfigError(f"history: {_unknown('role', message.role, _ROLES)}")
+    images = [images] if isinstance(images, str | bytes | PurePath) else images or ()
+    history = [message.to_dict() for message in _paired(messages)]
+    return {"prompt": _whole(prompt), "history": history, "images": list(map(_image_url, images)), **more}
 
 
 class AgentRunner:
@@ -3518,7 +3591,9 @@ class AgentRunner:
         description: str = "",
         needs_approval: Iterable[str] = (),
     ) -> None:
-        if not callable(getattr(model, "complete", None)):
+        _expect("system_prompt", system_prompt, str, "text")
+        _expect("approve", approve, abc.Callable, "a function of the call")
+        if isinstance(model, type) or not callable(getattr(model, "complete", None)):
             raise ConfigError(
                 f"{_brief(repr(model))} is no model. Pass one with complete(), such as OpenAIModel(name)."
             )
@@ -3612,8 +3687,8 @@ class AgentRunner:
                 if on_event and inspect.isawaitable(heard := on_event(item)):
                     await heard
         finally:
-            leash.stop("cancelled")
             while isinstance(item, Event):  # Let the run record its end.
+                leash.stop("cancelled")
                 item = await news.get()
         if isinstance(item, BaseException):
             raise item
@@ -3625,14 +3700,35 @@ class AgentRunner:
         """A result for each prompt, lazily and in order. A run that fails is a result too."""
         if isinstance(prompts, str):
             raise ConfigError("map takes several prompts. For one, use run.")
-        return _in_order(self._attempt, prompts, _positive("concurrency", concurrency or 0), executor)
+        futures = _in_order(self._attempt, prompts, _positive("concurrency", concurrency or 0), executor)
+        # An executor can lose a run too, with its worker or for want of a pickle.
+        return (_failed(error) if (error := future.exception()) else future.result() for future in futures)
 
     def as_tool(self) -> Tool:
         """This agent as another's tool, which takes `inputs`."""
         inputs = {"type": "string", "description": "The whole task: the agent sees nothing else."}
         schema = {**_require({}, {"inputs": inputs}), "additionalProperties": False}
         about = self.description or f"Hand a task to the agent {self.name}."
-        return Tool(_legal_name(self.name), about, schema, functools.partial(_delegate, self), resumable=True)
+        return Tool(_legal_name(self.name), about, schema, self._delegated, resumable=True)
+
+    def _delegated(self, inputs: str) -> Any:
+        """Be a tool: run, or go on, under the run that calls."""
+        parent, call = _calling.get()
+        if len(parent.lineage) > _MAX_DEPTH:
+            raise ToolError(f"agents are nested {_MAX_DEPTH} deep already. Do this part yourself.")
+        run_id = f"{parent.id}.{parent.order[call.id] + 1}"
+        past = [event for event in parent.past if f"{event['run_id']}.".startswith(f"{run_id}.")]
+        parent.children.add(child := _Run(self, run_id, ({"prompt": inputs}, [], past), parent))
+        try:
+            result = child.execute()
+        finally:
+            parent.children.discard(child)
+        if result.stop_reason == "completed":
+            return result.output
+        if result.stop_reason == "needs_approval":
+            raise _Stopped(result.stop_reason, result.error)
+        parent.check_budget()  # If it was the parent's limit, the call stays pending for a resume.
+        raise ToolError(f"{self.name} stopped short ({result.stop_reason}): {result.error}")
 
     def _attempt(self, prompt: str) -> RunResult:
         try:
@@ -3649,6 +3745,10 @@ class AgentRunner:
         stream: bool = True,
     ) -> RunResult:
         """Start the run `run_id` on `task`; or, if the journal has it, go on with it."""
+        _expect("on_event", listener, abc.Callable, "a function of the event")
+        _expect("cancel", None if hasattr(cancel, "is_set") else cancel, threading.Event, "a threading.Event")
+        if listener and inspect.iscoroutinefunction(listener):
+            listener = functools.partial(_call_awaiting, listener)
         with ExitStack() as stack:
             past: _Past = (task or {}, [], [])
             if self.journal:
@@ -3699,6 +3799,10 @@ class AgentRunner:
         return {name for label, name in labels if label in wanted}
 
 
+def _call_awaiting(function: Callable[[Any], Any], argument: Any) -> Any:
+    return _awaited(function(argument))
+
+
 def _always_asking(guarded: Tool) -> Tool:
     """The tool with approval for every call. A call that needs it anyway still says why."""
     own = guarded.needs_approval
@@ -3710,7 +3814,7 @@ def _always_asking(guarded: Tool) -> Tool:
     )
 
 
-def _failed(error: Exception) -> RunResult:
+def _failed(error: BaseException) -> RunResult:
     return getattr(error, "result", None) or RunResult(None, "failed", error=_mask(_explain(error)))
 
 
@@ -5827,8 +5931,8 @@ class _Project(Mapping[str, AgentRunner]):
             raise ConfigError(f"{path}: return_type: {_unknown('class', config.return_type, classes)}")
         try:
             _schema_of(names[config.return_type])
-        except (ConfigError, NameError) as error:
-            raise ConfigError(f"{path}: {config.return_type}: {error}.") from None
+        except Exception as error:
+            raise ConfigError(f"{path}: {config.return_type}: {_brief(str(error), 600)}.") from None
         return names[config.return_type]
 
     def _tools(self, config: _Config, trail: tuple[str, ...]) -> list[Any]:
@@ -6701,7 +6805,7 @@ class _McpService:
         mirrored = {"MCP-Protocol-Version": version, "Mcp-Method": method}
         mirrored |= {"Mcp-Name": params.get("name")} if method == "tools/call" else {}
         for name, value in mirrored.items() if headers else ():
-            if _unwrapped(headers.get(name, "").strip()) != value:
+            if _header_text(headers.get(name, "").strip()) != value:
                 raise _RpcError(f"the {name} header is missing, or differs from the body", -32020, 400)
         if version != _MODERN:
             raise _RpcError("unsupported protocol version", -32022, 400, {"supported": [_MODERN], "requested": version})
@@ -6769,7 +6873,7 @@ class _McpService:
         return {"content": [{"type": "text", "text": _dumps(value)}], "structuredContent": value, "isError": False}
 
 
-def _unwrapped(header: str) -> str | None:
+def _header_text(header: str) -> str | None:
     import base64
 
     with suppress(ValueError):
@@ -6864,10 +6968,6 @@ class _Site:
         name = re.sub(r":\d*$", "", host.lower())
         is_number = re.fullmatch(r"\d+(\.\d+){3}|\[[\da-f:.]+]", name)
         return name in self.hosts or _is_loopback(name) or bool(is_number and not self.local)
-
-
-def _is_loopback(host: str) -> bool:
-    return bool(re.fullmatch(r"(?i)(localhost|127(\.\d+){3}|\[::1])(:\d*)?|::1", host))
 
 
 _JOB_REQUEST = {
@@ -7464,7 +7564,8 @@ const draw = {
     for (const box of Object.values(view.asked)) box.remove();
     const line = add(view.box, "p", "", "note");
     status(line, event.stop_reason);
-    line.append(` · ${event.turns} turn${event.turns == 1 ? "" : "s"} · ${cost(event)}\n${event.error ?? ""}`.trimEnd());
+    const turns = `${event.turns} turn${event.turns == 1 ? "" : "s"}`;
+    line.append(` · ${turns} · ${cost(event)}\n${event.error ?? ""}`.trimEnd());
   },
 };
 function show(event, run) {
@@ -7618,8 +7719,8 @@ def _cost(run: Mapping[str, Any]) -> str:
 
 
 def _checklist(output: Any) -> list[str]:
-    with suppress(LookupError, TypeError):
-        return [f"[{'x' if step['checked'] else ' '}] {_brief(step['step_name'])}" for step in output["plan"]]
+    with suppress(TypeError):
+        return [f"[{'x' if done else ' '}] {_brief(name)}" for name, done in _steps(output) if isinstance(name, str)]
     return []
 
 
@@ -8320,7 +8421,7 @@ class _Batch:
         if bar:
             self.draw(total)
         with closing(_in_order(self.attempt, self.lines(file), concurrency)) as results:
-            for result in filter(None, results):
+            for result in filter(None, (future.result() for future in results)):
                 self.codes[_EXIT_CODES.get(result["status"], 3)] += 1
                 if bar and out.isatty():
                     sys.stderr.write("\r" + " " * 79 + "\r")
