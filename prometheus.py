@@ -148,7 +148,7 @@ def _brief(text: str, limit: int = 80) -> str:
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
 
 
-def _unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def _unknown(kind: str, name: object, known: Iterable[str], listed: bool = True) -> str:
     """Say that `name` is not among `known`, and what would be."""
     import difflib
 
@@ -156,7 +156,7 @@ def _unknown(kind: str, name: object, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(name).lower()[:200], names, n=1)
     guess = f" Did you mean {names[near[0]]!r}?" if near else ""
     choice = f"Choose from: {_brief(', '.join(names.values()), 600)}." if names else "There is none."
-    return f"unknown {kind} {_brief(repr(name))}.{guess} {choice}"
+    return f"unknown {kind} {_brief(repr(name))}.{guess} {choice if listed else ''}".rstrip()
 
 
 _MAX_NESTING = 100
@@ -267,8 +267,9 @@ def _is_maskable(secret: str) -> bool:
 def _keep_secrets(named: Mapping[str, str]) -> None:
     """From now on, mask those of these headers or variables that are secrets by their name."""
     for name, value in named.items():
-        if name in ("Authorization", "Cookie") or re.search(_SECRET_NAME, name.replace("-", "_")):
-            _keys.update(filter(_is_maskable, [] if os.path.exists(value) else [value.removeprefix("Bearer ")]))
+        is_secret = name in ("Authorization", "Cookie") or re.search(_SECRET_NAME, name.replace("-", "_"))
+        if is_secret and _is_maskable(key := value.removeprefix("Bearer ")) and not os.path.exists(key):
+            _keys.add(key)
 
 
 def _secrets() -> dict[str, str]:
@@ -277,8 +278,10 @@ def _secrets() -> dict[str, str]:
     for name, value in os.environ.items():
         if password := re.search(r"://[^/@:]*:([^/@]+)@", value):
             found[name] = password[1]
+        elif os.path.isabs(value) and os.path.exists(value):  # It only says where a secret is.
+            continue
         elif value in _keys or (re.search(_SECRET_NAME, name) and not name.startswith("GIT_CONFIG_KEY_")):
-            found.update({} if os.path.isabs(value) and os.path.exists(value) else {name: value.strip()})
+            found[name] = value.strip()
     return found
 
 
@@ -574,6 +577,9 @@ class _Leash:
 
     def hold(self, work: Callable[..., _T], *args: Any) -> _T:
         """Do `work` on this leash, from any thread."""
+        if self.parent:
+            with self._lock:
+                self.parent.children.add(self)
         context = contextvars.copy_context()
         context.run(self.current.set, self)
         return context.run(work, *args)
@@ -683,7 +689,8 @@ def _in_order(
     try:
         try:
             for item in items:
-                futures.extend(() if item is _NOT_YET else [submit(item)])
+                if item is not _NOT_YET:
+                    futures.append(submit(item))
                 while futures and (len(futures) >= ahead or futures[0].done()):
                     yield take()
         except Exception:  # The source has failed; what it gave before is not lost.
@@ -698,8 +705,10 @@ def _in_order(
             wait(under_way, _GRACE)
 
 
-# Where coroutines run: on the loop that awaits `arun`, or on our own loop of this number.
-_event_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("event_loop", default=0)
+# Coroutines run on the loop that awaits `arun`, or else on a loop of ours. A `run` within one blocks
+# its loop, so each depth has its own.
+_callers_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("callers_loop", default=None)
+_async_depth = contextvars.ContextVar("async_depth", default=0)
 _own_loops: dict[tuple[int, object], asyncio.AbstractEventLoop] = {}
 _own_loops_lock = threading.Lock()
 
@@ -725,11 +734,11 @@ def _awaited(value: Any) -> Any:
         return value
     import asyncio
 
-    place = _event_loop.get()
-    loop, deeper = (_own_loop(place), place + 1) if isinstance(place, int) else (place, 0)
+    loop = _callers_loop.get() or _own_loop(_async_depth.get())
 
     async def wait() -> Any:
-        _event_loop.set(deeper)  # A `run` in there blocks this loop, so its tools need another.
+        _callers_loop.set(None)
+        _async_depth.set(_async_depth.get() + 1)
         try:
             return [item async for item in value] if inspect.isasyncgen(value) else await value
         except SystemExit as error:
@@ -794,7 +803,8 @@ def _is_multiple(value: float, step: float) -> bool:
 
 
 def _from_iso(kind: Any, text: str) -> Any:
-    return kind.fromisoformat(re.sub("[Zz]$", "+00:00", text))  # Python 3.10 knows no Z.
+    text = re.sub(r"\.\d+", lambda found: found[0].ljust(7, "0")[:7], text)  # Python 3.10 takes only six decimals,
+    return kind.fromisoformat(re.sub("[Zz]$", "+00:00", text))  # and no Z.
 
 
 _DATE, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d(:\d\d(\.\d+)?)?([Zz]|[+-]\d\d:\d\d)?"
@@ -814,7 +824,7 @@ def _has_format(text: str, name: str) -> bool:
     shape, kind = _FORMATS.get(name, ("(?s).*", None))
     try:
         if kind:
-            _from_iso(getattr(datetime, kind), re.sub(r"\.\d+", "", text))
+            _from_iso(getattr(datetime, kind), text)
     except ValueError:
         return False
     return bool(re.fullmatch(shape, text))
@@ -883,6 +893,7 @@ class _Validator:
 
     def __init__(self, root: _Json, convert: bool = True, trial: bool = False) -> None:
         self.root, self.convert, self.trial = root, convert, trial
+        self.tried: dict[tuple[int, int, bool], tuple[Any, Any]] = {}  # or a recursive union takes exponential time
 
     def check(self, schema: Any, value: Any) -> Any:
         if schema is False:
@@ -938,11 +949,7 @@ class _Validator:
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
                 value = self._union(schema[keyword], value, only_one=keyword == "oneOf")
-        if "not" in schema:
-            try:
-                _Validator(self.root, convert=False, trial=True).check(schema["not"], value)
-            except _Invalid:
-                return value
+        if "not" in schema and type(self._try(schema["not"], value, convert=False)) is not _Invalid:
             raise _Invalid(("", f"must not fit {_brief(_dumps(schema['not']))}"))
         return value
 
@@ -951,12 +958,10 @@ class _Validator:
         kind = _JSON_TYPES.get(type(value))
         branches = sorted(branches, key=lambda each: not isinstance(each, dict) or each.get("type", kind) != kind)
         for convert in (False, True)[: 1 + self.convert]:
-            trial, fits, problems = _Validator(self.root, convert, trial=True), [], []
+            fits, problems = list[Any](), list[Any]()
             for branch in branches:
-                try:
-                    fits.append(trial.check(branch, value))
-                except _Invalid as error:
-                    problems.append(error)
+                outcome = self._try(branch, value, convert)
+                (problems if type(outcome) is _Invalid else fits).append(outcome)
                 if fits and not only_one:
                     break
             if len(fits) > 1:
@@ -964,6 +969,20 @@ class _Validator:
             if fits:
                 return fits[0]
         raise _Invalid(("", _brief("fits no choice: " + " | ".join(map(str, problems)), 600)))
+
+    def _try(self, schema: Any, value: Any, convert: bool) -> Any:
+        """The value under one branch, or why not."""
+        if (key := (id(schema), id(value), convert)) in self.tried:
+            return self.tried[key][0]
+        trial = _Validator(self.root, convert, trial=True)
+        trial.tried = self.tried
+        try:
+            outcome = trial.check(schema, value)
+        except _Invalid as error:
+            outcome = error
+        if isinstance(value, dict | list):
+            self.tried[key] = outcome, value  # Keeping the value keeps its id unique.
+        return outcome
 
     def _object(self, schema: _Json, value: _Json) -> _Json:
         known, required = schema.get("properties", {}), schema.get("required", ())
@@ -1203,6 +1222,18 @@ def _is_record(cls: Any) -> bool:
     return dataclasses.is_dataclass(cls) or _is_pydantic(cls) or hasattr(cls, "__required_keys__")
 
 
+def _namespace_of(code: Any, owner: object = None) -> _Json:
+    """The names that the annotations of a function, a method or a class can use."""
+    module = sys.modules.get(getattr(code, "__module__", ""))
+    names: _Json = getattr(code, "__globals__", vars(module) if module else {})
+    nearer = {name: each for name, each in vars(type(owner)).items() if isinstance(each, type)}
+    if getattr(code, "__closure__", None):
+        with suppress(ValueError):  # a variable that has no value yet
+            cells = zip(code.__code__.co_freevars, code.__closure__, strict=True)
+            nearer.update((name, cell.cell_contents) for name, cell in cells)
+    return {**names, **nearer} if nearer else names
+
+
 def _resolve(hint: Any, namespace: _Json) -> Any:
     """`hint` with its postponed and quoted parts evaluated."""
     if isinstance(hint, type) and not typing.get_args(hint):
@@ -1218,12 +1249,15 @@ def _class_hints(cls: type) -> _Json:
 class _Describer:
     """Turns type hints into schemas. Types that contain themselves end up in `shared`."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespace: _Json | None = None) -> None:
         self.shared: _Json = {}
+        self._namespace = namespace or {}
         self._done: dict[Any, _Json | None] = {}  # None: under way
         self._names: dict[Any, str] = {}
 
     def describe(self, hint: Any) -> _Json:
+        if isinstance(hint, str):  # Python 3.10 leaves the name in list["Node"] as it is.
+            hint = _resolve(hint, self._namespace)
         origin, args = typing.get_origin(hint), typing.get_args(hint)
         if hint in (Any, object, inspect.Parameter.empty):
             return _schema()
@@ -1292,7 +1326,9 @@ class _Describer:
     def _named(self, hint: Any) -> _Json:
         if hint not in self._done:
             self._done[hint] = None
+            outer, self._namespace = self._namespace, {**_namespace_of(hint), getattr(hint, "__name__", ""): hint}
             self._done[hint] = self._record(hint)
+            self._namespace = outer
             if hint in self._names:
                 self.shared[self._names[hint]] = self._done[hint]
         if (done := self._done[hint]) is not None:
@@ -1312,7 +1348,7 @@ class _Describer:
         if not (isinstance(cls, type) and (_is_record(cls) or hasattr(cls, "_fields"))):
             raise ConfigError(
                 f"the type {getattr(cls, '__name__', cls)} can't be described in JSON. "
-                "Use plain types, a dataclass or a TypedDict"
+                "Use plain types, or a dataclass or TypedDict that is not generic"
             )
         hints, generated = _class_hints(cls), f"{cls.__name__}("
         summary, notes = _read_docstring(None if (cls.__doc__ or "").startswith(generated) else cls.__doc__)
@@ -1378,6 +1414,7 @@ def _schema_of(hint: Any) -> _Json:
 # Turns functions into things that a model can call. Knows nothing of HTTP.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_C = TypeVar("_C")
 
 
 @dataclass
@@ -1476,7 +1513,7 @@ def _tool_from(function: Callable[..., Any]) -> Tool:
     )
     code = inspect.unwrap(inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__)
     summary, notes = _read_docstring(inspect.getdoc(inner) or code.__doc__)
-    describer, namespace = _Describer(), _namespace_of(code, getattr(inner, "__self__", inner))
+    describer = _Describer(namespace := _namespace_of(code, getattr(inner, "__self__", inner)))
     try:
         found = inspect.signature(functools.partial(inner, *[None] * places) if places else inner).parameters
         shown = [each for each in found.values() if each.name not in bound and each.kind is not each.VAR_POSITIONAL]
@@ -1497,19 +1534,20 @@ def _tool_from(function: Callable[..., Any]) -> Tool:
     )
 
 
-def _namespace_of(code: Any, owner: object = None) -> _Json:
-    """The names that the annotations of a function, a method or a class can use."""
-    module = sys.modules.get(getattr(code, "__module__", ""))
-    names: _Json = getattr(code, "__globals__", vars(module) if module else {})
-    nearer = {name: each for name, each in vars(type(owner)).items() if isinstance(each, type)}
-    if getattr(code, "__closure__", None):
-        with suppress(ValueError):  # a variable that has no value yet
-            cells = zip(code.__code__.co_freevars, code.__closure__, strict=True)
-            nearer.update((name, cell.cell_contents) for name, cell in cells)
-    return {**names, **nearer} if nearer else names
+class _Closing:
+    """A `with` block closes it."""
+
+    def __enter__(self: _C) -> _C:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        raise NotImplementedError
 
 
-class _ToolServer:
+class _ToolServer(_Closing):
     """Tools that are known only once something has been started."""
 
     name: str
@@ -1517,11 +1555,8 @@ class _ToolServer:
     def tools(self) -> list[Tool]:
         raise NotImplementedError
 
-    def close(self) -> None:
-        raise NotImplementedError
 
-
-class ToolRegistry:
+class ToolRegistry(_Closing):
     """Tools by name, from functions, tools, registries, MCP servers and runners."""
 
     def __init__(self, tools: Any = ()) -> None:
@@ -1541,7 +1576,8 @@ class ToolRegistry:
             self.add([*source._tools.values(), *source._servers])
             self._agents += source._agents
         elif isinstance(source, _ToolServer):
-            self._servers += [] if source in self._servers else [source]
+            if source not in self._servers:
+                self._servers.append(source)
         elif hasattr(source, "as_tool"):
             self.add(source.as_tool())
             self._agents.append(source)
@@ -1880,7 +1916,8 @@ def _server_events(stream: Any, fields: dict[str, str]) -> Iterator[str]:
                 data.clear()
                 if fields:  # An id counts only once its event is whole.
                     fields.pop("event", None)
-                    fields.update({"id": fields.pop("next id")} if "next id" in fields else {})
+                    if "next id" in fields:
+                        fields["id"] = fields.pop("next id")
 
 
 # == 6. Models ====================================================================================
@@ -2815,13 +2852,17 @@ class _Plan(Strategy):
 
     def follow_up(self, answers: Sequence[Any]) -> str | None:
         plans = [_steps(answer) for answer in (answers if self.watched else answers[-1:])]
-        checked, kept = dict(itertools.chain(*plans)), dict(plans[-1])
-        if dropped := [name for name, done in checked.items() if not done and name not in kept]:
-            return f"These steps left your plan unchecked: {_dumps(dropped)}. Put them back, and do them."
+        owed: dict[Any, int] = {}  # for each name with an unchecked step, how many steps must bear it
+        for plan in plans:
+            counts = Counter(name for name, _ in plan)
+            dropped = {name: count for name, count in owed.items() if counts[name] < count}
+            owed = {name: counts[name] for name, done in plan if not done} | dropped
+        if dropped:
+            return f"These steps left your plan unchecked: {_dumps(list(dropped))}. Put them back, and do them."
         for name, done in plans[-1]:
             if not done:
                 return f"Do the step {_dumps(name)}, verify it, check it, and answer with the whole plan."
-        return None if kept else "The plan is empty. Make one with at least one step."
+        return None if plans[-1] else "The plan is empty. Make one with at least one step."
 
 
 def _steps(answer: Any) -> list[tuple[Any, Any]]:
@@ -3121,7 +3162,8 @@ class _Transcript:
 
     def _on_answer(self, event: Event) -> None:
         self.repairs = 0 if event["valid"] else self.repairs + 1
-        self.answered += [len(self.turns) - 1] if event["valid"] else []
+        if event["valid"]:
+            self.answered.append(len(self.turns) - 1)
         self.done = event["feedback"] is None
         self._tell(event["feedback"])
 
@@ -3249,7 +3291,7 @@ class _Run(_Transcript):
         except Exception as error:
             result, raised = self.end("failed", _mask(_explain(error))), error
         if raised := raised or self.root.crash:
-            if isinstance(raised, PrometheusError):
+            if isinstance(raised, PrometheusError | KeyboardInterrupt):
                 vars(raised)["result"] = result
             raise raised
         return result
@@ -3566,7 +3608,7 @@ def _task(prompt: str, history: Iterable[Any] = (), images: Any = (), **more: An
     return {"prompt": _whole(prompt), "history": history, "images": list(map(_image_url, images)), **more}
 
 
-class AgentRunner:
+class AgentRunner(_Closing):
     """A model, its tools and its limits. Reusable, thread-safe and picklable.
 
     `token_budget` and `timeout` hold for a whole run, sub-agents included. `name` and
@@ -3626,12 +3668,6 @@ class AgentRunner:
         vars(self).update(state)
         self._compile()
 
-    def __enter__(self) -> AgentRunner:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
-
     def close(self) -> None:
         """Stop the MCP servers. They start again if the runner is used again."""
         self.tools.close()
@@ -3673,7 +3709,7 @@ class AgentRunner:
             loop.call_soon_threadsafe(news.put_nowait, item)
 
         def work() -> None:
-            _event_loop.set(loop)
+            _callers_loop.set(loop)
             try:
                 post(self.run(prompt, history, images, post if on_event else None, cancel))
             except BaseException as error:
@@ -4017,6 +4053,10 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as found:
         return sorted(found, key=operator.attrgetter("name"))
     return []
+
+
+def _home() -> Path:
+    return Path(os.path.realpath(os.path.expanduser("~")))
 
 
 def _program_folders(home: Path, root: Path) -> set[Path]:
@@ -4462,11 +4502,10 @@ class _Workspace:
         return f"--allow {level}{cause}" if _LEVELS.index(level) > _LEVELS.index(self.allow) else None
 
     def _grants(self, level: str, scratch: str) -> list[tuple[str, str]]:
-        home = Path(os.path.realpath(os.path.expanduser("~")))
         hidden = {*self._hidden(), *map(Path, _SYSTEM_SECRETS.split())}
         hidden |= {path for entry in _entries(self.root) if _holds_private_key(path := Path(entry.path))}
         grants = [
-            grant for folder in (self.root, *_program_folders(home, self.root)) for grant in _around(folder, hidden)
+            grant for folder in (self.root, *_program_folders(_home(), self.root)) for grant in _around(folder, hidden)
         ]
         writable = [scratch, os.devnull, "/dev/zero", "/dev/shm", *([str(self.root)] * (level == "write"))]
         return grants + [(path, "write") for path in writable]
@@ -4531,6 +4570,11 @@ def _html_to_text(html: str, url: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
 
 
+def _host_and_port(url: str) -> tuple[str, int]:
+    parts = urlsplit(url)
+    return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+
+
 class _Web:
     """The `http_get` tool."""
 
@@ -4588,10 +4632,10 @@ class _Web:
         import socket
 
         try:
-            parts = urlsplit(url := _web_url(url))
+            url = _web_url(url)
         except ValueError as error:
             raise ToolError(f"{error}.") from None
-        host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+        host, port = _host_and_port(url)
         number = "127.0.0.1" if f".{host}".endswith(".localhost") else host
         with suppress(socket.gaierror):
             self._vet(host, port, socket.getaddrinfo(number, port, flags=socket.AI_NUMERICHOST))
@@ -4618,24 +4662,20 @@ class _Web:
         return not self.hosts.isdisjoint((host, f"[{host}]", f"{host}:{port}", f"[{host}]:{port}"))
 
     def _is_allowed(self, url: str) -> bool:
-        parts = urlsplit(url)
-        suffixes = tuple(host[1:] for host in self.hosts if host == "*" or host.startswith("*."))
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        return self._is_listed(parts.hostname, port) or (parts.hostname or "").endswith(suffixes)
+        host, port = _host_and_port(url)
+        suffixes = tuple(each[1:] for each in self.hosts if each == "*" or each.startswith("*."))
+        return self._is_listed(host, port) or host.endswith(suffixes)
 
     @staticmethod
     def _is_users(url: str) -> bool:
         """Whether the user wrote this very URL. A sub-agent's task is a model's writing."""
-        calling = _calling.get(None)
-        texts = [run.runner.system_prompt for run in calling[0].lineage] if calling else []
-        texts += (
-            [m.content for m in calling[0].root.messages if m.role == "user" and not m.by_runner] if calling else []
-        )
+        if not (calling := _calling.get(None)):
+            return False
+        texts = [run.runner.system_prompt for run in calling[0].lineage]
+        texts += (each.content for each in calling[0].root.messages if each.role == "user" and not each.by_runner)
         written = re.findall(r"https?://[^\s<>\"`]+", " ".join(filter(None, texts)))
-        return any(
-            url.rstrip("/") in (each.rstrip("/"), each.rstrip(".,;:!?'").rstrip("/"), each.rstrip(".,;:!?')]*/"))
-            for each in written
-        )
+        endings = ("", ".,;:!?'", ".,;:!?')]*")  # that may belong to the sentence
+        return url.rstrip("/") in {each.rstrip(ending).rstrip("/") for each in written for ending in endings}
 
     def _needs(self, arguments: _Json) -> str | None:
         url = self._address(arguments["url"])
@@ -4684,6 +4724,7 @@ _MODERN = "2026-07-28"
 _LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 _META = "io.modelcontextprotocol/"
 _IDENTITY = {"name": "prometheus", "version": __version__}
+_EXPIRED = "has forgotten the session."
 _MCP_TIMEOUT, _MAX_PAGES = 120.0, 1000
 _TOOLS_FRESH = 300.0  # seconds; not every server can tell us of a change
 _INHERITED = (
@@ -4739,11 +4780,12 @@ class _Link:
     def last_words(self) -> str:
         return ""
 
+    def error(self, what: str) -> ToolError:
+        return ToolError(f"the MCP server {self.name} {what}")
+
     def unreachable(self, error: OSError) -> ToolError:
         place = urlsplit(self.params.get("url", "")).netloc
-        return ToolError(
-            f"the MCP server {self.name} can't be reached at {place}: {error}. Check that it runs, and its url."
-        )
+        return self.error(f"can't be reached at {place}: {error}. Check that it runs, and its url.")
 
     def open(self) -> None:
         try:
@@ -4757,7 +4799,7 @@ class _Link:
         hello = {"protocolVersion": _LEGACY[0], "capabilities": {}, "clientInfo": _IDENTITY}
         version = self.ask("initialize", hello).get("protocolVersion")
         if version not in _LEGACY:
-            raise ToolError(f"the MCP server {self.name} speaks the unknown version {version!r}.")
+            raise self.error(f"speaks the unknown version {version!r}.")
         self.version = version
         self.tell(method="notifications/initialized")
 
@@ -4797,12 +4839,12 @@ class _Link:
         if reply is not None:
             return self.result_of(reply)
         if self.lost:
-            raise ToolError(f"the MCP server {self.name} {self.lost}")
+            raise self.error(self.lost)
         if method != "initialize":
             self.cancel(id)
         _check()
-        raise ToolError(
-            f"the MCP server {self.name} timed out: no answer to {method} in {self.timeout:g} s, "
+        raise self.error(
+            f"timed out: no answer to {method} in {self.timeout:g} s, "
             f"so its outcome is unknown. Raise its timeout (client_session_timeout_seconds).{self.last_words()}"
         )
 
@@ -4858,7 +4900,7 @@ class _StdioLink(_Link):
         except (OSError, ValueError) as error:
             cure = f"Install {command}, or correct the command" if isinstance(error, OSError) else "Correct its env"
             cure = cure if os.path.isdir(self.params.get("cwd") or ".") else "Correct its cwd"
-            raise ToolError(f"the MCP server {self.name} can't start: {error}. {cure}.") from None
+            raise self.error(f"can't start: {error}. {cure}.") from None
         self.encoding = self.params.get("encoding") or "utf-8"
         self.outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.stderr = _Clip(4000)
@@ -4957,20 +4999,16 @@ class _HttpLink(_Link):
             with self.http.request("GET", self.url, None, {**headers, "Last-Event-ID": last}, None) as response:
                 self.read(response, box, fields)
         if box and box.empty():
-            raise _RpcError(
-                f"the MCP server {self.name} ended its reply without a result"
-                + (", so the outcome is unknown." if "name" in message["params"] else ". Check its url.")
-            )
+            meaning = ", so the outcome is unknown." if "name" in message["params"] else ". Check its url."
+            raise _RpcError(f"the MCP server {self.name} ended its reply without a result{meaning}")
 
     def read(self, response: HTTPResponse, box: queue.SimpleQueue[Any] | None, fields: dict[str, str]) -> None:
         if response.status >= 300:
             body = _json_or_text(_read_body(response))
             if self.session and (response.status == 404 or (response.status == 400 and "session" in str(body).lower())):
                 self.lost = _EXPIRED
-            self.result_of(
-                {"error": body.get("error", body) if isinstance(body, dict) else body or response.reason},
-                response.status,
-            )
+            error = body.get("error", body) if isinstance(body, dict) else body or response.reason
+            self.result_of({"error": error}, response.status)
         elif box and "event-stream" in response.getheader("Content-Type", ""):
             for data in _server_events(response, fields):
                 self.receive(_json_or_text(data))
@@ -4978,7 +5016,10 @@ class _HttpLink(_Link):
                     break
         elif box:
             body = _json_or_text(_read_body(response))
-            box.put(body) if isinstance(body, dict) and "method" not in body else self.receive(body)
+            if isinstance(body, dict) and "method" not in body:
+                box.put(body)
+            else:
+                self.receive(body)
 
     def cancel(self, id: int) -> None:
         if self.version != _MODERN:  # There, hanging up has said it.
@@ -4989,9 +5030,6 @@ class _HttpLink(_Link):
             with suppress(OSError, _Stopped), self.http.request("DELETE", self.url, None, self._headers(), 2):
                 pass
         super().close()
-
-
-_EXPIRED = "has forgotten the session."
 
 
 class _SseLink(_HttpLink):
@@ -5009,7 +5047,7 @@ class _SseLink(_HttpLink):
         if isinstance(endpoint, _RpcError):
             raise endpoint
         if not endpoint or _origin(url := urljoin(self.url, endpoint)) != _origin(self.url):
-            raise ToolError(f"the MCP server {self.name} named no endpoint of its own origin. Check its url and type.")
+            raise self.error("named no endpoint of its own origin. Check its url and type.")
         self.url = url
         self.initialize()
 
@@ -5020,7 +5058,10 @@ class _SseLink(_HttpLink):
             with suppress(_Stopped), self.http.request("GET", self.url, None, headers, None) as response:
                 self.read(response, None, fields)  # to raise on a refusal
                 for data in _server_events(response, fields):
-                    box.put(data) if fields.get("event") == "endpoint" else self.receive(_json_or_text(data))
+                    if fields.get("event") == "endpoint":
+                        box.put(data)
+                    else:
+                        self.receive(_json_or_text(data))
         except (OSError, _RpcError) as error:
             box.put(error)
         self.lose("closed its stream. Nothing was sent again; the next call reconnects.")
@@ -5158,12 +5199,6 @@ class _MCPServer(_ToolServer):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(name={self.name!r})"
-
-    def __enter__(self) -> _MCPServer:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
 
     async def connect(self) -> None:
         """For server files that wrap it, to do something before the first use."""
@@ -5341,6 +5376,7 @@ _GROUPS = {
 }
 _BUILT_INS = {**_GROUPS, **{name: (name,) for names in _GROUPS.values() for name in names}}
 _HOSTED = {"WebSearchTool": "web_search", "FileSearchTool": "file_search"}
+_LIMITS = ("max_turns", "token_budget", "timeout")
 _SERVER_PATIENCE = 15.0  # seconds for a server that a file's `main` has started
 
 
@@ -5696,7 +5732,7 @@ def _read_config(path: Path) -> _Config:
     for key in data.keys() - known.keys():  # Old folders have keys of their own; a slip is an error.
         if not difflib.get_close_matches(key.lower(), known, cutoff=0.8):
             del data[key]
-            _log.warning("%s: ignoring the %s", path, _unknown("key", key, known).partition(" Choose")[0])
+            _log.warning("%s: ignoring the %s", path, _unknown("key", key, known, listed=False))
     try:
         return typing.cast(_Config, _validate(_config_schema(), data))
     except _Invalid as error:
@@ -5739,7 +5775,7 @@ _PLAIN_PROMPT = (
 )
 
 
-class _Project(Mapping[str, AgentRunner]):
+class _Project(_Closing, Mapping[str, AgentRunner]):
     """A project's agents by name, each built when it is first asked for."""
 
     def __init__(
@@ -5753,9 +5789,12 @@ class _Project(Mapping[str, AgentRunner]):
         if not self.path.is_dir():
             raise ConfigError(f"the project {options.project} is not a folder. Name one that exists.")
         self.agents_dir, self.servers_dir = self.path / agents_dir, self.path / servers_dir
+        self.root = Path(options.root or ".").expanduser().resolve()
+        self._too_wide = options.root is None and self.root in (Path(self.root.anchor), _home())
+        self._left_out = {*options.without, *(("filesystem", "shell") if self._too_wide else ())}
         self._suffix, self._files = server_suffix, _Files()
         self._built: dict[str, AgentRunner] = {}
-        self._unfinished: dict[str, Path] = {}  # folders without their config.json
+        self.unfinished: dict[str, Path] = {}  # folders without their config.json
         self._toolboxes: dict[tuple[str, ...], dict[str, Tool]] = {}
         self._lock = threading.RLock()
 
@@ -5773,7 +5812,7 @@ class _Project(Mapping[str, AgentRunner]):
                         name = re.findall(r'"name"\s*:\s*"([^"]+)"', path.read_text("utf-8", "replace"))[0]
                 found.setdefault(str(name or entry.name).strip(), []).append(path)
             elif entry.is_dir() and any(name.endswith((".md", ".json", ".txt")) for name in os.listdir(entry)):
-                self._unfinished[entry.name] = path
+                self.unfinished[entry.name] = path
         return found
 
     @functools.cached_property
@@ -5793,71 +5832,57 @@ class _Project(Mapping[str, AgentRunner]):
         with self._lock:
             return self._agent(name, ())
 
-    def __enter__(self) -> _Project:
-        return self
-
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
         for runner in self._built.values():
             runner.close()
 
     def config(self, name: str) -> _Config:
         if name not in self.configs:
-            raise _UnknownAgent(self._why_unknown(name))
+            raise _UnknownAgent(self.why_unknown(name))
         first, *others = self.configs[name]
         if others:
             raise ConfigError(f"{first} and {others[0]} both use the name {name!r}. Change one.")
         return replace(_read_config(first), name=name)
 
-    def _why_unknown(self, name: str) -> str:
+    def why_unknown(self, name: str) -> str:
         for each, paths in self.configs.items():
             if paths[0].parent.name == name:
                 return f"the folder {name} holds the agent {each!r}. Use that name."
-        if name in self._unfinished:
-            return f"{self._unfinished[name]} is missing. Add it, spelled so."
+        if name in self.unfinished:
+            return f"{self.unfinished[name]} is missing. Add it, spelled so."
         if not self.configs:
             return f"unknown agent {_brief(name)!r}: {self.agents_dir} has none. Make one with `init NAME`."
         return _unknown("agent", name, self)
 
-    def chosen(self, name: str | None, journal: _Store | None, approve: Any = None) -> AgentRunner:
+    def chosen(self, name: str | None, journal: _Store | None) -> AgentRunner:
         """The agent `name`, or the plain one, with all that the options say about it."""
-        options = self.options
+        options, plain = self.options, _Config(_PLAIN_AGENT)
         if name is None:
-            config = _Config(_PLAIN_AGENT)
-            runner = AgentRunner(self.model(config), self._built_ins(config, _GROUPS), _PLAIN_PROMPT)
+            runner = AgentRunner(self.model(plain), self._built_ins(plain, _GROUPS), _PLAIN_PROMPT)
         else:
             runner = copy.copy(self[name])
-        changes = dict(
-            system_prompt=options.system,
-            output_type=options.schema,
-            max_turns=options.max_turns,
-            token_budget=options.token_budget,
-            timeout=options.timeout,
-        )
-        vars(runner).update({key: value for key, value in changes.items() if value is not None})
-        runner.journal, runner.approve = journal, (lambda call: True) if options.yes else approve
+        for limit in _LIMITS:
+            setattr(runner, limit, getattr(options, limit) or getattr(runner, limit))
+        if options.system is not None:
+            runner.system_prompt = options.system
         if options.schema is not None:
+            runner.output_type = options.schema
             runner._compile()
         if isinstance(runner.model, OpenAIModel):
             runner.model._require_server()
+        runner.journal, runner.approve = journal, (lambda call: True) if options.yes else None
         return runner
 
     def settings(self, name: str | None, runner: AgentRunner) -> _Json:
         """What a run must keep so that `chosen` can make its runner again, anywhere."""
-        options = replace(
-            self.options,
-            project=str(self.path),
-            root=str(Path(self.options.root or ".").expanduser().resolve()),
-            base_url=self.options.base_url or os.environ.get("OPENAI_BASE_URL"),
-            max_turns=runner.max_turns,
-            token_budget=runner.token_budget,
-            timeout=runner.timeout,
-            model_names={
-                each.name: each.model.name
-                for each in (*self._built.values(), runner)
-                if isinstance(each.model, OpenAIModel)
-            },
-        )
-        return {"agent": name, "options": vars(options)}
+        models = {each.name: each.model for each in (*self._built.values(), runner)}
+        options = {**vars(self.options), **{limit: getattr(runner, limit) for limit in _LIMITS}}
+        options.update(project=str(self.path), root=str(self.root), without=sorted(self._left_out))
+        options["base_url"] = self.options.base_url or os.environ.get("OPENAI_BASE_URL")
+        options["model_names"] = {
+            agent: model.name for agent, model in models.items() if isinstance(model, OpenAIModel)
+        }
+        return {"agent": name, "options": options}
 
     def model(self, config: _Config) -> Any:
         options = self.options
@@ -5885,9 +5910,8 @@ class _Project(Mapping[str, AgentRunner]):
 
     def _agent(self, name: str, trail: tuple[str, ...]) -> AgentRunner:
         if name in trail:
-            raise ConfigError(
-                f"these agents make a cycle: {' -> '.join((*trail[trail.index(name) :], name))}. Remove one link."
-            )
+            cycle = " -> ".join((*trail[trail.index(name) :], name))
+            raise ConfigError(f"these agents make a cycle: {cycle}. Remove one link.")
         if len(trail) > 50:
             raise ConfigError(f"{trail[0]} starts a chain of more than 50 agents. Shorten it.")
         if name not in self._built:
@@ -5946,7 +5970,7 @@ class _Project(Mapping[str, AgentRunner]):
         for name in dict.fromkeys(names):
             if name in self:
                 sources.append(self._agent(name, trail))
-            elif name in _BUILT_INS and name not in self.servers.found:
+            elif self._is_built_in(name):
                 sources += self._built_ins(config, [name])
             elif source := self.servers.get(name):
                 sources.append(source)
@@ -5959,54 +5983,42 @@ class _Project(Mapping[str, AgentRunner]):
     def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
         """Whether agent `name` is or uses `goal`: "*" leaves such agents out, to make no cycle."""
         seen.add(name)
-        uses = self.config(name).tools
-        return (
-            name == goal
-            or "*" in uses
-            or any(self._leads_to(each, goal, seen) for each in uses if each in self and each not in seen)
-        )
+        if name == goal or "*" in (uses := self.config(name).tools):
+            return True
+        return any(self._leads_to(each, goal, seen) for each in uses if each in self and each not in seen)
 
     def _guarded(self, config: _Config) -> list[str]:
         """`needs_approval` as tool names, without the built-ins that the options have removed."""
-        names = []
+        groups = [name for name in config.tools if self._is_built_in(name)]
+        listed, names = {each for group in groups for each in _BUILT_INS[group]}, list[str]()
         for name in config.needs_approval:
             if name in self.servers.tool_files:
-                names += [each.name for each in ToolRegistry(self.servers.get(name))]
-            elif (
-                name in _BUILT_INS
-                and name not in self.servers.found
-                and any(set(_BUILT_INS.get(each, ())) & set(_BUILT_INS[name]) for each in config.tools)
-            ):
-                listed = self._built_ins(config, [each for each in config.tools if each in _BUILT_INS])
-                names += [each.name for each in listed if each.name in _BUILT_INS[name]]
+                names += (each.name for each in ToolRegistry(self.servers.get(name)))
+            elif self._is_built_in(name) and listed.intersection(_BUILT_INS[name]):
+                names += (each.name for each in self._built_ins(config, [name]) if each.name in listed)
             else:
                 names.append(name)
         return names
 
+    def _is_built_in(self, name: str) -> bool:
+        return name in _BUILT_INS and name not in self.servers.found
+
     def _built_ins(self, config: _Config, names: Iterable[str]) -> list[Tool]:
-        options = self.options
-        key = (options.allow or config.allow, *config.allow_hosts, *options.allow_hosts)
+        key = (self.options.allow or config.allow, *config.allow_hosts, *self.options.allow_hosts)
         if key not in self._toolboxes:
-            root, without = Path(options.root or ".").expanduser().resolve(), set(options.without)
-            too_wide = (Path(root.anchor), Path(os.path.realpath(os.path.expanduser("~"))))
-            if options.root is None and root in too_wide:
-                _log.warning("File and shell tools are off in %s. Name a workspace with --root.", root)
-                without |= {"filesystem", "shell"}
-            registry = builtin_tools(
-                root,
-                "filesystem" not in without,
-                "shell" not in without,
-                "http" not in without,
-                allow=key[0],
-                allow_hosts=key[1:],
-                read_only=options.read_only,
-                private=[_state_folder(self.path)],
-                code=[self.agents_dir.resolve(), self.servers_dir.resolve()],
+            if self._too_wide:
+                _log.warning("File and shell tools are off in %s. Name a workspace with --root.", self.root)
+            files, shell, http = (group not in self._left_out for group in _GROUPS)
+            guards: _Json = {
+                "private": [_state_folder(self.path)],
+                "code": [self.agents_dir.resolve(), self.servers_dir.resolve()],
+            }
+            made = builtin_tools(
+                self.root, files, shell, http, key[0], key[1:], read_only=self.options.read_only, **guards
             )
-            self._toolboxes[key] = registry._tools
-        return [
-            self._toolboxes[key][each] for name in names for each in _BUILT_INS[name] if each in self._toolboxes[key]
-        ]
+            self._toolboxes[key] = made._tools
+        toolbox = self._toolboxes[key]
+        return [toolbox[each] for name in names for each in _BUILT_INS[name] if each in toolbox]
 
 
 def load_agents(
@@ -6192,7 +6204,9 @@ class _Database:
             connection.execute("PRAGMA synchronous = NORMAL")
             if not tables:
                 marks = f"PRAGMA user_version = {_FORMAT}; PRAGMA application_id = {_APPLICATION};"
-                connection.executescript(f"PRAGMA journal_mode = WAL; BEGIN; {_TABLES} {marks} COMMIT;")
+                connection.executescript(
+                    f"PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; BEGIN; {_TABLES} {marks} COMMIT;"
+                )
             on_failure.pop_all()
         self._connections[os.getpid()] = connection
         return connection
@@ -6213,7 +6227,7 @@ def _open_approvals(events: Iterable[Event]) -> list[Event]:
     return list(waiting.values())
 
 
-class Journal:
+class Journal(_Closing):
     """Runs and their events in one SQLite file, shared safely among threads and processes.
 
     Wherever it takes a run's id, a unique prefix is enough.
@@ -6226,12 +6240,6 @@ class Journal:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Journal, (self.path,)
-
-    def __enter__(self) -> Journal:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._db.close()
@@ -6647,7 +6655,10 @@ class _Jobs:
                 if job.leash:
                     job.leash.stop("interrupted")
                 else:
-                    job.hear(None) if job.durable else self.cancel(job.id)
+                    if job.durable:
+                        job.hear(None)
+                    else:
+                        self.cancel(job.id)
         self._await_workers(grace)
         time.sleep(0.2 * attended)  # for those who wait to get their answers
 
@@ -7142,7 +7153,10 @@ class _Exchange:
         headers |= {"WWW_Authenticate": "Bearer"} if status == 401 else {}
         headers |= {"Allow": facts["allow"]} if status == 405 else {}
         with suppress(OSError):
-            self.end_stream(body) if self.streaming else self.send(status, body, **headers)
+            if self.streaming:
+                self.end_stream(body)
+            else:
+                self.send(status, body, **headers)
 
     def keep_alive(self) -> None:
         """While a client waits: give it a sign of life each second, and raise an OSError if it has left."""
@@ -7315,7 +7329,10 @@ class _Exchange:
             self.keep_alive()
 
         status, reply = self.site.mcp.answer(message, notify, self.headers)
-        self.end_stream(reply) if self.streaming else self.send(status, reply or b"")
+        if self.streaming:
+            self.end_stream(reply)
+        else:
+            self.send(status, reply or b"")
 
 
 def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServer:
@@ -7713,6 +7730,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _date(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
+
+
 def _cost(run: Mapping[str, Any]) -> str:
     seconds = "" if run["seconds"] is None else f", {run['seconds']:.1f} s"
     return f"{_count(run['turns'], 'turn')}, {_count(run['usage']['total_tokens'], 'token')}{seconds}"
@@ -7731,6 +7752,31 @@ def _command_line(*words: Any) -> str:
     installed = Path(sys.argv[0]).stem in ("prometheus", "run_agent", "run_server") and not sys.argv[0].endswith(".py")
     script = sys.argv[0] if Path(sys.argv[0]).resolve() == Path(__file__).resolve() else __file__
     return shlex.join([*(["prometheus"] if installed else [Path(sys.executable).name, script]), *map(str, words)])
+
+
+def _transcript_entries(event: Event) -> Iterator[tuple[str, str]]:
+    """What `show` prints for an event: headings, each with a body."""
+    if event.type == "run_started":
+        yield f"{event.agent} on {event.model}, {_date(event.time)}", event.prompt
+    elif event.type == "reply":
+        calls = event.message.get("tool_calls", ())
+        lines = [
+            event.message["content"],
+            *(f"→ {call['name']} {_brief(_dumps(call['arguments']), 500)}" for call in calls),
+        ]
+        yield (
+            f"model ({event.seconds:.2f} s, {_count(event.usage['total_tokens'], 'token')})",
+            "\n".join(filter(None, lines)),
+        )
+    elif event.type == "tool_finished":
+        content = _Clip(2000).write(event.content.encode()).text("--json has it all.")
+        yield f"{event.name} ({event.seconds:.2f} s)", content
+    elif event.type == "approval_needed":
+        yield "approval needed", _exact_call(event.name, event.arguments)
+    elif event.type == "approval":
+        yield "approved" if event.approved else "denied", ""
+    elif detail := event.get("feedback") or event.get("reason") or event.get("error"):
+        yield event.get("stop_reason") or event.type.replace("_", " "), detail
 
 
 class _Terminal:
@@ -7887,511 +7933,6 @@ class _LogFormat(logging.Formatter):
         return _printable(_mask(super().format(record)))
 
 
-class _Commands:
-    """A method for each command, whose docstring is its help. Each returns the exit code."""
-
-    def __init__(self, args: argparse.Namespace, argv: Sequence[str], stack: ExitStack) -> None:
-        self.args, self.argv, self.stack = args, argv, stack
-        self.stdout, self.out = sys.stdout, stack.enter_context(_reserved_output())
-        names = {each.name for each in dataclasses.fields(_Options)}
-        self.given = {k: v for k, v in vars(args).items() if k in names and v not in (None, False)}
-        if "params" in self.given:
-            self.given["params"] = dict(self.given["params"])
-        if "schema" in self.given:
-            self.given["schema"] = _read_json(Path(args.schema))
-            try:
-                _audit(self.given["schema"], self.given["schema"])
-            except ConfigError as error:
-                raise ConfigError(f"{args.schema}: {error}") from None
-        self.project = stack.enter_context(_Project(_Options(**self.given)))
-        self.start_log()
-
-    def start_log(self) -> None:
-        handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
-        if self.args.log:
-            handlers[0].setLevel(logging.WARNING)
-            handlers.append(logging.StreamHandler(self.stack.enter_context(self.private_log("prometheus.log"))))
-            _say(f"The log is in {self.state / 'prometheus.log'}", "dim")
-        for handler, form in zip(handlers, ("%(message)s", "%(asctime)s %(message)s"), strict=False):
-            handler.setFormatter(_LogFormat(form))
-            _log.addHandler(handler)
-            self.stack.callback(_log.removeHandler, handler)
-        self.stack.callback(_log.setLevel, _log.level)
-        _log.setLevel((logging.WARNING, logging.INFO, logging.DEBUG)[min(max(self.args.verbose, self.args.log), 2)])
-        _log.propagate = False
-        self.stack.callback(setattr, _log, "propagate", True)
-
-    def private_log(self, name: str) -> IO[str]:
-        return open(
-            self.state / name, "a", encoding="utf-8", errors="replace", opener=functools.partial(os.open, mode=0o600)
-        )
-
-    @functools.cached_property
-    def state(self) -> Path:
-        folder = _state_folder(self.project.path)
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not os.access(folder, os.W_OK):
-                raise PermissionError(0, "Permission denied")
-            if (folder.name == _STATE or not os.listdir(folder)) and not (folder / ".gitignore").exists():
-                folder.chmod(0o700)
-                (folder / ".gitignore").write_text("*\n")
-        except OSError as error:
-            raise ConfigError(
-                f"the state folder {folder} can't be written: {error.strerror}. Set PROMETHEUS_STATE to one that can."
-            ) from None
-        return folder
-
-    @functools.cached_property
-    def journal(self) -> Journal:
-        looking = self.argv[0] in ("runs", "show", "resume", "undo")
-        if (
-            looking
-            and not os.path.lexists(path := _state_folder(self.project.path) / "journal.db")
-            and os.access(path.parent, os.X_OK) == os.path.exists(path.parent)
-        ):
-            raise _NoJournal(f"there are no runs in {path.parent}. Name their project with --project.")
-        return self.stack.enter_context(Journal(self.state / "journal.db"))
-
-    def again(self, *words: Any) -> str:
-        return _command_line(*words, *(("--project", self.args.project) if self.args.project else ()))
-
-    def prepare(self, name: str | None, ask: bool = True) -> tuple[AgentRunner, _Json]:
-        """The runner and the settings for the agent `name`; and the terminal that goes with it."""
-        runner = self.project.chosen(name, None)
-        runner.journal = self.journal
-        self.terminal = _Terminal(self.out, self.args.json, live=not (runner._output or runner._strategy))
-        if ask and not runner.approve and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-            runner.approve = self.terminal.approve
-        return runner, self.project.settings(name, runner)
-
-    def drive(self, runner: AgentRunner, run_id: str, task: _Json | None, chatting: bool = False) -> int:
-        """Do one run, and report it."""
-        terminal, started = self.terminal, time.monotonic()
-        with _Interrupt() as self.interrupt:
-            try:
-                result = runner._execute(run_id, task, terminal, self.interrupt, terminal.live or terminal.as_json)
-            except (ModelError, ToolError) as error:
-                result = _failed(error)
-        if result.stop_reason == "completed" and not terminal.as_json and not terminal.shown:
-            self.print_answer(_plain(result.output), bool(runner._output), chatting)
-        if result.stop_reason == "needs_approval":
-            for each in self.journal.run(run_id)["pending"]:
-                _say(f"{_subject(each.agent)} wants to call: {_exact_call(each.name, each.arguments)}", "yellow")
-        if result.stop_reason != "completed":
-            _say(f"{'error' if result.stop_reason == 'failed' else result.stop_reason}: {result.error}", "red")
-            if result.run_id and (not chatting or self.interrupt.terminated):
-                answers = " --yes (or --no)" if result.stop_reason == "needs_approval" else ""
-                _say(f"To go on: {self.again('resume', run_id)}{answers}")
-        if terminal.progress:
-            _say(
-                _cost(
-                    {"turns": len(result.turns), "usage": result.usage.to_dict(), "seconds": time.monotonic() - started}
-                ),
-                "dim",
-            )
-        return _EXIT_CODES.get(result.stop_reason, 3)
-
-    def print_answer(self, output: Any, typed: bool, chatting: bool) -> None:
-        if chatting and isinstance(output, dict) and isinstance(output.get("content"), str):
-            output, typed = output["content"], False
-        text = json.dumps(output, ensure_ascii=False, indent=2 if self.out.isatty() else None) if typed else output
-        self.out.write((_printable(text) if self.out.isatty() else text).removesuffix("\n") + "\n")
-        self.out.flush()
-
-    def agent_and_prompt(self) -> tuple[str | None, str | None]:
-        piped = self.args.words[-1:] == ["-"]
-        words, name = self.args.words[: -1 if piped else None], None
-        if len(words) > 2:
-            raise ConfigError("give the prompt as one argument, in quotes, after the agent if there is one.")
-        if len(words) == 2 or (words and self.means_agent(words[0])):
-            name = words.pop(0)
-            try:
-                self.project.config(name) if name not in self.project else None
-            except ConfigError as error:
-                raise ConfigError(f"{error} If you meant a prompt, put all its words in one pair of quotes.") from None
-        if piped:
-            try:
-                words.append(sys.stdin.buffer.read().decode("utf-8-sig"))
-            except UnicodeDecodeError:
-                raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
-        prompt = "\n\n".join(word for word in words if word.strip()) if words else None
-        if prompt == "":
-            raise ConfigError("the prompt is empty. Say what to do.")
-        return name, prompt
-
-    def means_agent(self, word: str) -> bool:
-        if word in self.project or word in self.project._unfinished:
-            return True
-        if len(word) > 100 or len(word.split()) != 1 or not self.project.configs:
-            return False
-        import difflib
-
-        names = [name.lower() for each, paths in self.project.configs.items() for name in (each, paths[0].parent.name)]
-        return bool(difflib.get_close_matches(word.lower(), names, cutoff=0.8))
-
-    def run(self) -> int:
-        """Do one task; or, without a prompt, talk. A last argument - adds the standard input."""
-        name, prompt = self.agent_and_prompt()
-        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-            raise ConfigError(
-                "give a prompt, or - to read it from the standard input. A conversation needs a terminal."
-            )
-        images = [_image_url(image) for image in self.args.image or ()]
-        runner, settings = self.prepare(name)
-        if prompt is None:
-            return self.converse(runner, settings, images)
-        return self.drive(runner, _run_id(), _task(prompt, (), images, session=self.args.session, settings=settings))
-
-    def converse(self, runner: AgentRunner, settings: _Json, images: list[str]) -> int:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (It gives `input` line editing.)
-        session = self.args.session or f"chat-{_run_id()[:6]}"
-        _say(f"Session {session}. Ctrl-C ends a turn; Ctrl-D or exit leaves.", "dim")
-        while True:
-            try:
-                with redirect_stdout(self.stdout):  # Only there does `input` edit lines.
-                    prompt = input("> ").strip()
-            except (KeyboardInterrupt, EOFError) as error:
-                _say("")
-                prompt = "exit" if isinstance(error, EOFError) else ""
-            if prompt.lower() in ("exit", "quit", "/exit", "/quit"):
-                return 0
-            if prompt:
-                with suppress(KeyboardInterrupt):
-                    self.drive(
-                        runner, _run_id(), _task(prompt, (), images, session=session, settings=settings), chatting=True
-                    )
-                if self.interrupt.terminated:
-                    return 130
-                images = []
-
-    def resume(self) -> int:
-        """Go on with a run. It keeps its agent, model and limits, unless flags change them."""
-        run_id = self.journal._find(self.args.run)
-        task = self.journal._task(run_id)
-        if "settings" not in task:
-            raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
-        if self.args.no and self.args.yes:
-            raise ConfigError("give either --yes or --no.")
-        name, stored = task["settings"]["agent"], task["settings"]["options"]
-        moved = self.args.project or self.project.agents_dir.exists() or not os.path.isdir(stored["project"])
-        options = _Options(
-            **{**stored, **self.given, "project": str(self.project.path) if moved else stored["project"]}
-        )
-        options.params = {**stored["params"], **options.params}
-        if "[secret]" in _dumps([options.params, options.base_url]):
-            raise ConfigError(
-                "this run had a key in --param or --base-url, and keys are not stored. Give that flag again."
-            )
-        if "root" not in self.given and not os.path.isdir(stored["root"]) and stored["root"] == stored["project"]:
-            options.root = options.project
-        self.project = self.stack.enter_context(_Project(options))
-        runner, settings = self.prepare(name)
-        settings["options"]["yes"] = stored["yes"]  # A yes to this resume is none to the next.
-        self.journal._amend(run_id, settings=settings)
-        if self.args.no:
-            self.journal._decide(run_id, approved=False)
-        return self.drive(runner, run_id, None)
-
-    def runs(self) -> int:
-        """List the runs, newest first."""
-        limit = self.args.limit or (None if self.args.json else 50)
-        runs: Iterable[_Json] = ()
-        with suppress(_NoJournal):
-            if self.args.prune is not None:
-                _say(f"Deleted {_count(self.journal.prune(self.args.prune), 'run')}.")
-                return 0
-            runs = self.journal.runs(limit)
-        if self.args.json:
-            self.out.writelines(json.dumps(run) + "\n" for run in runs)
-            return 0
-        rows = [("RUN", "STARTED", "AGENT", "STATUS", "TURNS", "TOKENS", "PROMPT")]
-        for run in runs:
-            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
-            rows.append(
-                (
-                    run["run_id"],
-                    started,
-                    run["agent"],
-                    run["status"],
-                    str(run["turns"]),
-                    f"{run['usage']['total_tokens']:,}",
-                    _brief(run["prompt"], 40),
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            _say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" * (row is rows[0]), self.out)
-        if len(rows) - 1 == limit:
-            _say(f"These are the newest {limit}; --limit shows more.", "dim")
-        return 0
-
-    def show(self) -> int:
-        """Print a run's transcript, or with --json its events."""
-        run, events = self.journal.run(self.args.run), self.journal.events(self.args.run)
-        if self.args.json:
-            self.out.writelines(json.dumps(event) + "\n" for event in events)
-            return 0
-        for event in events:
-            indent = "    " * event.run_id.count(".")
-            for heading, body in _transcript_entries(event):
-                _say(indent + heading, "bold", self.out)
-                for line in body.splitlines():
-                    _say(f"{indent}  {line}", "", self.out)
-        _say(f"run {run['run_id']}: {run['status']}; {_cost(run)}", "bold", self.out)
-        return 0
-
-    def undo(self) -> int:
-        """Put back what a run's file tools changed, but for files that have changed since."""
-        report = self.journal.undo(self.args.run)
-        for path, outcome in report.items():
-            _say(f"{path}: {outcome}", "yellow" * outcome.startswith("left"), self.out)
-        if not report:
-            _say("This run changed no file with the file tools.")
-        return 3 if any(outcome.startswith("left") for outcome in report.values()) else 0
-
-    def batch(self) -> int:
-        """Do a run for each line of FILE (text, or JSON with "prompt"; - is the standard input)."""
-        if len(self.args.words) not in (1, 2):
-            raise ConfigError("give a file, and before it the agent if there is one: batch [AGENT] FILE.")
-        *agent, path = self.args.words
-        try:
-            lines = sys.stdin.buffer if path == "-" else self.stack.enter_context(open(path, "rb"))  # noqa: SIM115
-        except OSError as error:
-            raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
-        runner, settings = self.prepare(agent[0] if agent else None, ask=False)
-        name = self.args.resume or _run_id()[:8]
-        if self.args.resume and not (len(name) == 8 and self.journal._ids(name)):
-            raise ConfigError(f"no run of the batch {name!r} is in the journal. Check the name, or leave out --resume.")
-        command = _command_line("batch", *(() if self.args.resume else ("--resume", name)), *self.argv[1:])
-        _say(f"If this stops early, go on with: {command}", "dim")
-        _raise_file_limit()
-        with _Interrupt() as interrupt:
-            batch = _Batch(
-                runner, settings, name, interrupt, self.terminal if self.args.verbose or self.args.log else None
-            )
-            self.terminal.as_json = self.terminal.progress = self.terminal.live = False
-            code = batch.work_through(lines, self.args.concurrency or 8, self.out)
-        if batch.fatal:
-            _say(f"error: {batch.fatal}", "red")
-        if code:
-            _say(f"Not all lines completed. To redo only those: {command}")
-        return code
-
-    def init(self) -> int:
-        """Write a new agent folder."""
-        name = self.args.name
-        folder = self.project.agents_dir / name
-        if name != _legal_name(name) or name in _BUILT_INS:
-            raise ConfigError(
-                f"{name!r} can't name an agent. Use letters, digits, _ and -, and no built-in tool's name."
-            )
-        if folder.exists() or name in self.project:
-            raise ConfigError(f"the agent {name} exists already. Choose another name.")
-        config = {
-            "name": name,
-            "prompt_file": "prompt.md",
-            "inputs_description": "A task, in plain words.",
-            "tools": [],
-        }
-        folder.mkdir(parents=True)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        (folder / "prompt.md").write_text("You are a careful assistant. Answer briefly.\n")
-        _say(f"Wrote config.json and prompt.md in {folder}. Try: {self.again('run', name, 'Hello', '--model', 'echo')}")
-        return 0
-
-    def check(self) -> int:
-        """Test the agent folders, the MCP servers and the models."""
-        project, models, failures = self.project, {}, Counter[int]()
-
-        def report(what: str, test: Callable[[], str], code: int = 2) -> None:
-            try:
-                _say(f"ok    {what}: {test()}", "", self.out)
-            except PrometheusError as error:
-                failures[2 if isinstance(error, ConfigError) else code] += 1
-                _say(f"FAIL  {what}: {error}", "red", self.out)
-
-        def names(tools: Iterable[Tool]) -> str:
-            return ", ".join(each.name for each in tools) or "no tools"
-
-        def agent(name: str) -> str:
-            models[repr(project[name].model) if isinstance(project[name].model, OpenAIModel) else "echo"] = project[
-                name
-            ].model
-            project[name]._toolset()
-            return names(project[name].tools)
-
-        def server(name: str) -> str:
-            self.stack.callback((registry := ToolRegistry(project.servers.get(name))).close)
-            return names(registry)
-
-        if not project.configs:
-            _say(f"note  {project.agents_dir} has no agents. Make one with `init NAME`.", "yellow", self.out)
-        for name in (*project, *project._unfinished):
-            report(f"agent {name}", functools.partial(agent, name), 1)
-        for name in project.servers.names():
-            report(f"server {name}", functools.partial(server, name), 1)
-        for failure in project.servers.failures.values():
-            failures[2] += 1
-            _say(f"FAIL  {failure}", "red", self.out)
-        for model in models.values() or [project.model(_Config(_PLAIN_AGENT))]:
-            report(f"model {model.name}", functools.partial(_probe, model), 1)
-        return max(failures, default=0)
-
-    def token(self) -> str:
-        """The server's token. One that we make is kept, so that links outlive a restart."""
-        path = self.state / "token"
-        with _locked(f"{path}.lock", 10):
-            kept = _read_text(path).strip() if path.exists() else ""
-            token = os.environ.get("PROMETHEUS_TOKEN", "").strip() or kept or os.urandom(24).hex()
-            if not (kept or token == os.environ.get("PROMETHEUS_TOKEN", "").strip()):
-                _write_atomically(path, token.encode(), 0o600)
-        _checked_headers({"Authorization": token})
-        return token
-
-    def serve(self) -> int:
-        """Serve the agents over HTTP: as jobs, OpenAI models and MCP tools, and on a page."""
-        if not self.project.configs:
-            raise ConfigError(f"{self.project.agents_dir} has no agents to serve. Make one with `init NAME`.")
-        self.require_model()
-        _raise_file_limit()
-        jobs = _Jobs(self.project, self.journal, self.args.workers or 32)
-        with _Interrupt() as interrupt:
-            self.stack.callback(jobs.stop)
-            if self.args.stdio:
-                stdin = open(os.dup(0), "rb")  # noqa: SIM115
-                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Programs that tools start must not read it.
-                thread = _detach(_serve_stdio, jobs, stdin, typing.cast(io.TextIOWrapper, self.out).buffer)
-            else:
-                server = self.stack.enter_context(_listen(jobs, self.args.host, self.args.port, self.token()))
-                jobs.recover()
-                thread = _detach(server.serve_forever, 0.1)
-                self.stack.callback(server.shutdown)
-                self.announce(server.server_address[1])
-            while thread.is_alive() and not interrupt.is_set():
-                thread.join(0.1)
-        return 0
-
-    def require_model(self) -> None:
-        """Refuse to serve if no agent could reach a model."""
-        for name in self.project:
-            with suppress(ConfigError):
-                if (config := self.project.config(name)).base_url or config.api_key_env:
-                    return
-        if isinstance(model := self.project.model(_Config(_PLAIN_AGENT)), OpenAIModel):
-            model._require_server()
-
-    def address(self, port: int) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.args.host, self.args.host)
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-    def announce(self, port: int) -> None:
-        url, made = self.address(port), not os.environ.get("PROMETHEUS_TOKEN", "").strip()
-        token = self.token() if made else "$PROMETHEUS_TOKEN"  # The user's own stays out of logs.
-        agent = quote(next(iter(self.project)), safe="")
-        _say(
-            f"Serving {_count(len(self.project), 'agent')} at {url}\n"
-            f"  {url}/{f'#token={token}' if made else ''}\n"
-            f'  curl {url}/{agent}/run -H "Authorization: Bearer {token}" '
-            """-H "Content-Type: application/json" -d '{"prompt": "Hello", "wait": true}'"""
-        )
-
-    def submit(self) -> int:
-        """Send a job to the server, which is started if need be."""
-        agent, prompt = self.agent_and_prompt() if len(self.args.words) in (2, 3) else (None, None)
-        if not (agent and prompt and self.args.port):
-            raise ConfigError("give an agent and a prompt, and no --port 0: submit AGENT PROMPT.")
-        url = f"{self.address(self.args.port)}/{quote(agent, safe='')}/run"
-        expected = {name: value for name, value in self.given.items() if name != "project"}
-        flags = [word for group in _grouped(self.argv[1:]) if group[0].partition("=")[0] in _SERVING for word in group]
-        status, answer = self.post(url, {"prompt": prompt, "session": self.args.session, "expect": expected}, flags)
-        if status == 409:
-            raise ConfigError(
-                f"the server runs without some of these flags: {' '.join(flags)}. Restart it, or leave them out."
-            )
-        if status != 200:
-            cure = " Is another project's server on this port? Choose another --port." * (status == 401)
-            raise PrometheusError(f"{url} answered {status}: {_Failure(answer).message}{cure}")
-        _say(json.dumps(answer), stream=self.out)
-        return 0
-
-    def post(self, url: str, body: _Json, flags: list[str]) -> tuple[int, Any]:
-        """Ask our server. If there is none, start one with these flags."""
-        import socket
-        import subprocess
-
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token()}"}
-        http, server, deadline = _Http(connect=socket.create_connection), None, time.monotonic() + 30
-        while time.monotonic() < deadline and not (server and server.poll() is not None):
-            with suppress(ConnectionRefusedError), http.request("POST", url, _encode(body), headers, 60) as response:
-                return response.status, _json_or_text(_read_body(response))
-            if not server:
-                self.require_model()
-                with self.private_log("server.log") as log:
-                    argv = [sys.executable, __file__, "serve", *flags]
-                    server = subprocess.Popen(
-                        argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-                    )
-                _say(f"Started the server, as process {server.pid}. Its link is in {log.name}.", "dim")
-            time.sleep(0.05)
-        raise PrometheusError(f"the server did not start. See {self.state / 'server.log'}.")
-
-
-def _grouped(argv: Sequence[str]) -> Iterator[list[str]]:
-    """Each flag with its value, and each other word alone."""
-    words = iter(argv)
-    for word in words:
-        takes_value = word in _FLAGS and _FLAGS[word][1].get("action", "append") == "append"
-        yield [word, *itertools.islice(words, None if word == "--" else takes_value)]
-
-
-def _transcript_entries(event: Event) -> Iterator[tuple[str, str]]:
-    """What `show` prints for an event: headings, each with a body."""
-    if event.type == "run_started":
-        yield (
-            f"{event.agent} on {event.model}, {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event.time))}",
-            event.prompt,
-        )
-    elif event.type == "reply":
-        calls = [
-            f"→ {call['name']} {_brief(_dumps(call['arguments']), 500)}" for call in event.message.get("tool_calls", ())
-        ]
-        spent = _count(event.usage["total_tokens"], "token")
-        yield (f"model ({event.seconds:.2f} s, {spent})", "\n".join(filter(None, [event.message["content"], *calls])))
-    elif event.type == "tool_finished":
-        yield (
-            f"{event.name} ({event.seconds:.2f} s)",
-            _Clip(2000).write(event.content.encode()).text("--json has it all."),
-        )
-    elif event.type == "approval_needed":
-        yield "approval needed", _exact_call(event.name, event.arguments)
-    elif event.type == "approval":
-        yield "approved" if event.approved else "denied", ""
-    elif detail := event.get("feedback") or event.get("reason") or event.get("error"):
-        yield event.get("stop_reason") or event.type.replace("_", " "), detail
-
-
-def _probe(model: Any) -> str:
-    """Find out whether a model answers, and can call a tool."""
-    if isinstance(model, EchoModel):
-        return "answers, but it is only an echo"
-    calls = []
-
-    def get_secret_number() -> int:
-        """Get the secret number."""
-        calls.append(True)
-        return 42
-
-    result = AgentRunner(model, [get_secret_number], max_turns=2, timeout=120).run("Call the tool get_secret_number.")
-    if not calls:
-        raise ModelError(
-            result.error
-            or "it answers, but did not call a tool. Check that the model and the server's chat template support tools."
-        )
-    return "answers, and can call a tool"
-
-
 def _raise_file_limit() -> None:
     with suppress(ImportError, ValueError, OSError):
         import resource
@@ -8484,7 +8025,8 @@ class _Batch:
             raise ConfigError("the line is not UTF-8 text. Save the file as UTF-8.") from None
         except ValueError as error:
             raise ConfigError(f"the line starts like JSON, but is not valid: {error}.") from None
-        facts.update({"id": data["id"]} if "id" in data else {})
+        if "id" in data:
+            facts["id"] = data["id"]
         if not (isinstance(prompt := data.get("prompt"), str) and prompt.strip()):
             raise ConfigError('the line needs a "prompt" with text in it.')
         return prompt
@@ -8498,6 +8040,475 @@ class _Batch:
             text = f"[{'#' * (20 * done // total):<20}] {done:,}/{total:,}, {left} left"
         sys.stderr.write(f"\r{text}, {rate:.1f}/s, {done - self.codes[0]:,} failed".ljust(80))
         sys.stderr.flush()
+
+
+class _Invocation:
+    """What all commands share. A command is a method whose docstring is its help, and which returns the exit code."""
+
+    def __init__(self, args: argparse.Namespace, argv: Sequence[str], stack: ExitStack) -> None:
+        self.args, self.argv, self.stack = args, argv, stack
+        self.stdout, self.out = sys.stdout, stack.enter_context(_reserved_output())
+        names = {each.name for each in dataclasses.fields(_Options)}
+        self.given = {k: v for k, v in vars(args).items() if k in names and v not in (None, False)}
+        if "params" in self.given:
+            self.given["params"] = dict(self.given["params"])
+        if "schema" in self.given:
+            self.given["schema"] = _read_json(Path(args.schema))
+            try:
+                _audit(self.given["schema"], self.given["schema"])
+            except ConfigError as error:
+                raise ConfigError(f"{args.schema}: {error}") from None
+        self.project = stack.enter_context(_Project(_Options(**self.given)))
+        self.start_log()
+
+    def start_log(self) -> None:
+        handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
+        if self.args.log:
+            handlers[0].setLevel(logging.WARNING)
+            handlers.append(logging.StreamHandler(self.stack.enter_context(self.private_log("prometheus.log"))))
+            _say(f"The log is in {self.state / 'prometheus.log'}", "dim")
+        for handler, form in zip(handlers, ("%(message)s", "%(asctime)s %(message)s"), strict=False):
+            handler.setFormatter(_LogFormat(form))
+            _log.addHandler(handler)
+            self.stack.callback(_log.removeHandler, handler)
+        self.stack.callback(_log.setLevel, _log.level)
+        _log.setLevel((logging.WARNING, logging.INFO, logging.DEBUG)[min(max(self.args.verbose, self.args.log), 2)])
+        _log.propagate = False
+        self.stack.callback(setattr, _log, "propagate", True)
+
+    def private_log(self, name: str) -> IO[str]:
+        return open(
+            self.state / name, "a", encoding="utf-8", errors="replace", opener=functools.partial(os.open, mode=0o600)
+        )
+
+    @functools.cached_property
+    def state(self) -> Path:
+        folder = _state_folder(self.project.path)
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+            if (folder.name == _STATE or not os.listdir(folder)) and not (folder / ".gitignore").exists():
+                folder.chmod(0o700)
+                (folder / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise ConfigError(
+                f"the state folder {folder} can't be written: {error.strerror}. Set PROMETHEUS_STATE to one that can."
+            ) from None
+        return folder
+
+    @functools.cached_property
+    def journal(self) -> Journal:
+        if self.argv[0] in ("runs", "show", "resume", "undo"):
+            try:
+                os.stat(path := _state_folder(self.project.path) / "journal.db")
+            except FileNotFoundError:
+                raise _NoJournal(f"there are no runs in {path.parent}. Name their project with --project.") from None
+            except OSError:
+                pass  # `state` says what is wrong.
+        return self.stack.enter_context(Journal(self.state / "journal.db"))
+
+    def again(self, *words: Any) -> str:
+        return _command_line(*words, *(("--project", self.args.project) if self.args.project else ()))
+
+    def agent_and_prompt(self) -> tuple[str | None, str | None]:
+        piped = self.args.words[-1:] == ["-"]
+        words, name = self.args.words[: -1 if piped else None], None
+        if len(words) > 2:
+            raise ConfigError("give the prompt as one argument, in quotes, after the agent if there is one.")
+        if len(words) == 2 or (words and self.means_agent(words[0])):
+            name = words.pop(0)
+            if name not in self.project:
+                raise ConfigError(
+                    f"{self.project.why_unknown(name)} For a prompt, put its words in one pair of quotes."
+                )
+        if piped:
+            try:
+                words.append(sys.stdin.buffer.read().decode("utf-8-sig"))
+            except UnicodeDecodeError:
+                raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
+        prompt = "\n\n".join(word for word in words if word.strip()) if words else None
+        if prompt == "":
+            raise ConfigError("the prompt is empty. Say what to do.")
+        return name, prompt
+
+    def means_agent(self, word: str) -> bool:
+        if word in self.project or word in self.project.unfinished:
+            return True
+        if len(word) > 100 or len(word.split()) != 1 or not self.project.configs:
+            return False
+        import difflib
+
+        names = [name.lower() for each, paths in self.project.configs.items() for name in (each, paths[0].parent.name)]
+        return bool(difflib.get_close_matches(word.lower(), names, cutoff=0.8))
+
+
+class _RunCommands(_Invocation):
+    """The commands that drive runs."""
+
+    def run(self) -> int:
+        """Do one task; or, without a prompt, talk. A last argument - adds the standard input."""
+        name, prompt = self.agent_and_prompt()
+        if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+            raise ConfigError(
+                "give a prompt, or - to read it from the standard input. A conversation needs a terminal."
+            )
+        images = [_image_url(image) for image in self.args.image or ()]
+        runner, settings = self.prepare(name)
+        if prompt is None:
+            return self.converse(runner, settings, images)
+        return self.drive(runner, _run_id(), _task(prompt, (), images, session=self.args.session, settings=settings))
+
+    def converse(self, runner: AgentRunner, settings: _Json, images: list[str]) -> int:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (It gives `input` line editing.)
+        session = self.args.session or f"chat-{_run_id()[:6]}"
+        _say(f"Session {session}. Ctrl-C ends a turn; Ctrl-D or exit leaves.", "dim")
+        while True:
+            try:
+                with redirect_stdout(self.stdout):  # Only there does `input` edit lines.
+                    prompt = input("> ").strip()
+            except (KeyboardInterrupt, EOFError) as error:
+                _say("")
+                prompt = "exit" if isinstance(error, EOFError) else ""
+            if prompt.lower() in ("exit", "quit", "/exit", "/quit"):
+                return 0
+            if prompt:
+                task = _task(prompt, (), images, session=session, settings=settings)
+                with suppress(KeyboardInterrupt):
+                    self.drive(runner, _run_id(), task, chatting=True)
+                if self.interrupt.terminated:
+                    return 130
+                images = []
+
+    def resume(self) -> int:
+        """Go on with a run. It keeps its agent, model and limits, unless flags change them."""
+        run_id = self.journal._find(self.args.run)
+        task = self.journal._task(run_id)
+        if "settings" not in task:
+            raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
+        if self.args.no and self.args.yes:
+            raise ConfigError("give either --yes or --no.")
+        name, stored = task["settings"]["agent"], task["settings"]["options"]
+        self.project = self.stack.enter_context(_Project(self.options_to_resume(stored)))
+        runner, settings = self.prepare(name)
+        settings["options"]["yes"] = stored["yes"]  # A yes to this resume is none to the next.
+        self.journal._amend(run_id, settings=settings)
+        if self.args.no:
+            self.journal._decide(run_id, approved=False)
+        return self.drive(runner, run_id, None)
+
+    def options_to_resume(self, stored: _Json) -> _Options:
+        options = _Options(**{**stored, **self.given})
+        options.params = {**stored["params"], **options.params}
+        if "[secret]" in _dumps([options.params, options.base_url]):
+            raise ConfigError("this run had a key in --param or --base-url, and keys are not stored. Give it again.")
+        if self.state.parent == self.project.path or not os.path.isdir(options.project):  # It may have moved.
+            options.project = str(self.project.path)
+        if options.root == stored["project"] and not os.path.isdir(stored["root"]):
+            options.root = options.project
+        return options
+
+    def batch(self) -> int:
+        """Do a run for each line of FILE (text, or JSON with "prompt"; - is the standard input)."""
+        if len(self.args.words) not in (1, 2):
+            raise ConfigError("give a file, and before it the agent if there is one: batch [AGENT] FILE.")
+        *agent, path = self.args.words
+        try:
+            lines = sys.stdin.buffer if path == "-" else self.stack.enter_context(open(path, "rb"))  # noqa: SIM115
+        except OSError as error:
+            raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+        runner, settings = self.prepare(agent[0] if agent else None, ask=False)
+        name = self.args.resume or _run_id()[:8]
+        if self.args.resume and not (len(name) == 8 and self.journal._ids(name)):
+            raise ConfigError(f"no run of the batch {name!r} is in the journal. Check the name, or leave out --resume.")
+        command = _command_line("batch", *(() if self.args.resume else ("--resume", name)), *self.argv[1:])
+        _say(f"If this stops early, go on with: {command}", "dim")
+        _raise_file_limit()
+        with _Interrupt() as interrupt:
+            batch = _Batch(
+                runner, settings, name, interrupt, self.terminal if self.args.verbose or self.args.log else None
+            )
+            self.terminal.as_json = self.terminal.progress = self.terminal.live = False
+            code = batch.work_through(lines, self.args.concurrency or 8, self.out)
+        if batch.fatal:
+            _say(f"error: {batch.fatal}", "red")
+        if code:
+            _say(f"Not all lines completed. To redo only those: {command}")
+        return code
+
+    def prepare(self, name: str | None, ask: bool = True) -> tuple[AgentRunner, _Json]:
+        """The runner and the settings for the agent `name`; and the terminal that goes with it."""
+        runner = self.project.chosen(name, None)
+        runner.journal = self.journal
+        self.terminal = _Terminal(self.out, self.args.json, live=not (runner._output or runner._strategy))
+        if ask and not runner.approve and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+            runner.approve = self.terminal.approve
+        return runner, self.project.settings(name, runner)
+
+    def drive(self, runner: AgentRunner, run_id: str, task: _Json | None, chatting: bool = False) -> int:
+        """Do one run, and report it."""
+        terminal, started = self.terminal, time.monotonic()
+        with _Interrupt() as self.interrupt:
+            try:
+                result = runner._execute(run_id, task, terminal, self.interrupt, terminal.live or terminal.as_json)
+            except (ModelError, ToolError) as error:
+                result = _failed(error)
+        if result.stop_reason == "completed" and not terminal.as_json and not terminal.shown:
+            self.print_answer(_plain(result.output), bool(runner._output), chatting)
+        if result.stop_reason == "needs_approval":
+            for each in self.journal.run(run_id)["pending"]:
+                _say(f"{_subject(each.agent)} wants to call: {_exact_call(each.name, each.arguments)}", "yellow")
+        if result.stop_reason != "completed":
+            _say(f"{'error' if result.stop_reason == 'failed' else result.stop_reason}: {result.error}", "red")
+            if result.run_id and (not chatting or self.interrupt.terminated):
+                answers = " --yes (or --no)" if result.stop_reason == "needs_approval" else ""
+                _say(f"To go on: {self.again('resume', run_id)}{answers}")
+        if terminal.progress:
+            _say(
+                _cost({"turns": len(result.turns), "usage": result.usage.to_dict(), "seconds": _since(started)}), "dim"
+            )
+        return _EXIT_CODES.get(result.stop_reason, 3)
+
+    def print_answer(self, output: Any, typed: bool, chatting: bool) -> None:
+        if chatting and isinstance(output, dict) and isinstance(output.get("content"), str):
+            output, typed = output["content"], False
+        text = json.dumps(output, ensure_ascii=False, indent=2 if self.out.isatty() else None) if typed else output
+        self.out.write((_printable(text) if self.out.isatty() else text).removesuffix("\n") + "\n")
+        self.out.flush()
+
+
+class _JournalCommands(_Invocation):
+    """The commands that look back."""
+
+    def runs(self) -> int:
+        """List the runs, newest first."""
+        limit = self.args.limit or (None if self.args.json else 50)
+        runs: Iterable[_Json] = ()
+        with suppress(_NoJournal):
+            if self.args.prune is not None:
+                _say(f"Deleted {_count(self.journal.prune(self.args.prune), 'run')}.")
+                return 0
+            runs = self.journal.runs(limit)
+        if self.args.json:
+            self.out.writelines(json.dumps(run) + "\n" for run in runs)
+            return 0
+        rows = [("RUN", "STARTED", "AGENT", "STATUS", "TURNS", "TOKENS", "PROMPT")]
+        for run in runs:
+            cost = str(run["turns"]), f"{run['usage']['total_tokens']:,}"
+            rows.append(
+                (run["run_id"], _date(run["started"]), run["agent"], run["status"], *cost, _brief(run["prompt"], 40))
+            )
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            _say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" * (row is rows[0]), self.out)
+        if len(rows) - 1 == limit:
+            _say(f"These are the newest {limit}; --limit shows more.", "dim")
+        return 0
+
+    def show(self) -> int:
+        """Print a run's transcript, or with --json its events."""
+        run, events = self.journal.run(self.args.run), self.journal.events(self.args.run)
+        if self.args.json:
+            self.out.writelines(json.dumps(event) + "\n" for event in events)
+            return 0
+        for event in events:
+            indent = "    " * event.run_id.count(".")
+            for heading, body in _transcript_entries(event):
+                _say(indent + heading, "bold", self.out)
+                for line in body.splitlines():
+                    _say(f"{indent}  {line}", "", self.out)
+        _say(f"run {run['run_id']}: {run['status']}; {_cost(run)}", "bold", self.out)
+        return 0
+
+    def undo(self) -> int:
+        """Put back what a run's file tools changed, but for files that have changed since."""
+        report = self.journal.undo(self.args.run)
+        for path, outcome in report.items():
+            _say(f"{path}: {outcome}", "yellow" * outcome.startswith("left"), self.out)
+        if not report:
+            _say("This run changed no file with the file tools.")
+        return 3 if any(outcome.startswith("left") for outcome in report.values()) else 0
+
+
+def _probe(model: Any) -> str:
+    """Find out whether a model answers, and can call a tool."""
+    if isinstance(model, EchoModel):
+        return "answers, but it is only an echo"
+    calls = []
+
+    def get_secret_number() -> int:
+        """Get the secret number."""
+        calls.append(True)
+        return 42
+
+    result = AgentRunner(model, [get_secret_number], max_turns=2, timeout=120).run("Call the tool get_secret_number.")
+    if not calls:
+        cure = "Check that the model and the server's chat template support tools."
+        raise ModelError(result.error or f"it answers, but did not call a tool. {cure}")
+    return "answers, and can call a tool"
+
+
+class _FolderCommands(_Invocation):
+    """The commands for a project's files."""
+
+    def init(self) -> int:
+        """Write a new agent folder."""
+        name = self.args.name
+        folder = self.project.agents_dir / name
+        if name != _legal_name(name) or name in _BUILT_INS:
+            raise ConfigError(
+                f"{name!r} can't name an agent. Use letters, digits, _ and -, and no built-in tool's name."
+            )
+        if folder.exists() or name in self.project:
+            raise ConfigError(f"the agent {name} exists already. Choose another name.")
+        config = {
+            "name": name,
+            "prompt_file": "prompt.md",
+            "inputs_description": "A task, in plain words.",
+            "tools": [],
+        }
+        folder.mkdir(parents=True)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        (folder / "prompt.md").write_text("You are a careful assistant. Answer briefly.\n")
+        _say(f"Wrote config.json and prompt.md in {folder}. Try: {self.again('run', name, 'Hello', '--model', 'echo')}")
+        return 0
+
+    def check(self) -> int:
+        """Test the agent folders, the MCP servers and the models."""
+        project, models, codes = self.project, {}, {0}
+
+        def report(what: str, test: Callable[[], str]) -> None:
+            try:
+                _say(f"ok    {what}: {test()}", "", self.out)
+            except PrometheusError as error:
+                codes.add(2 if isinstance(error, ConfigError) else 1)
+                _say(f"FAIL  {what}: {error}", "red", self.out)
+
+        def names(tools: Iterable[Tool]) -> str:
+            return ", ".join(each.name for each in tools) or "no tools"
+
+        def agent(name: str) -> str:
+            runner = project[name]
+            models[runner.model.name, getattr(runner.model, "base_url", None)] = runner.model
+            runner._toolset()
+            return names(runner.tools)
+
+        def server(name: str) -> str:
+            return names(self.stack.enter_context(ToolRegistry(project.servers.get(name))))
+
+        if not project.configs:
+            _say(f"note  {project.agents_dir} has no agents. Make one with `init NAME`.", "yellow", self.out)
+        for name in (*project, *project.unfinished):
+            report(f"agent {name}", functools.partial(agent, name))
+        for name in project.servers.names():
+            report(f"server {name}", functools.partial(server, name))
+        for failure in project.servers.failures.values():
+            codes.add(2)
+            _say(f"FAIL  {failure}", "red", self.out)
+        for model in models.values() or [project.model(_Config(_PLAIN_AGENT))]:
+            report(f"model {model.name}", functools.partial(_probe, model))
+        return max(codes)
+
+
+class _ServerCommands(_Invocation):
+    """The server, and its client."""
+
+    def serve(self) -> int:
+        """Serve the agents over HTTP: as jobs, OpenAI models and MCP tools, and on a page."""
+        if not self.project.configs:
+            raise ConfigError(f"{self.project.agents_dir} has no agents to serve. Make one with `init NAME`.")
+        self.require_model()
+        _raise_file_limit()
+        jobs = _Jobs(self.project, self.journal, self.args.workers or 32)
+        with _Interrupt() as interrupt:
+            self.stack.callback(jobs.stop)
+            if self.args.stdio:
+                stdin = open(os.dup(0), "rb")  # noqa: SIM115
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Programs that tools start must not read it.
+                thread = _detach(_serve_stdio, jobs, stdin, typing.cast(io.TextIOWrapper, self.out).buffer)
+            else:
+                server = self.stack.enter_context(_listen(jobs, self.args.host, self.args.port, self.token()))
+                jobs.recover()
+                thread = _detach(server.serve_forever, 0.1)
+                self.stack.callback(server.shutdown)
+                self.announce(server.server_address[1])
+            while thread.is_alive() and not interrupt.is_set():
+                thread.join(0.1)
+        return 0
+
+    def submit(self) -> int:
+        """Send a job to the server, which is started if need be."""
+        agent, prompt = self.agent_and_prompt() if len(self.args.words) in (2, 3) else (None, None)
+        if not (agent and prompt and self.args.port):
+            raise ConfigError("give an agent and a prompt, and no --port 0: submit AGENT PROMPT.")
+        url = f"{self.address(self.args.port)}/{quote(agent, safe='')}/run"
+        expected = {name: value for name, value in self.given.items() if name != "project"}
+        flags = [word for group in _grouped(self.argv[1:]) if group[0].partition("=")[0] in _SERVING for word in group]
+        status, answer = self.post(url, {"prompt": prompt, "session": self.args.session, "expect": expected}, flags)
+        if status == 409:
+            raise ConfigError(
+                f"the server runs without some of these flags: {' '.join(flags)}. Restart it, or leave them out."
+            )
+        if status != 200:
+            cure = " Is another project's server on this port? Choose another --port." * (status == 401)
+            raise PrometheusError(f"{url} answered {status}: {_Failure(answer).message}{cure}")
+        _say(json.dumps(answer), stream=self.out)
+        return 0
+
+    def post(self, url: str, body: _Json, flags: list[str]) -> tuple[int, Any]:
+        """Ask our server. If there is none, start one with these flags."""
+        import socket
+        import subprocess
+
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token()}"}
+        http, server, deadline = _Http(connect=socket.create_connection), None, time.monotonic() + 30
+        while time.monotonic() < deadline and not (server and server.poll() is not None):
+            with suppress(ConnectionRefusedError), http.request("POST", url, _encode(body), headers, 60) as response:
+                return response.status, _json_or_text(_read_body(response))
+            if not server:
+                self.require_model()
+                with self.private_log("server.log") as log:
+                    argv = [sys.executable, __file__, "serve", *flags]
+                    server = subprocess.Popen(
+                        argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                    )
+                _say(f"Started the server, as process {server.pid}. Its link is in {log.name}.", "dim")
+            time.sleep(0.05)
+        raise PrometheusError(f"the server did not start. See {self.state / 'server.log'}.")
+
+    def token(self) -> str:
+        """The server's token. One that we make is kept, so that links outlive a restart."""
+        if not (token := os.environ.get("PROMETHEUS_TOKEN", "").strip()):
+            with _locked(f"{(path := self.state / 'token')}.lock", 10):
+                if not (token := _read_text(path).strip() if path.exists() else ""):
+                    _write_atomically(path, (token := os.urandom(24).hex()).encode(), 0o600)
+        _checked_headers({"Authorization": token})
+        return token
+
+    def require_model(self) -> None:
+        """Refuse to serve if no agent could reach a model."""
+        for name in self.project:
+            with suppress(ConfigError):
+                if (config := self.project.config(name)).base_url or config.api_key_env:
+                    return
+        if isinstance(model := self.project.model(_Config(_PLAIN_AGENT)), OpenAIModel):
+            model._require_server()
+
+    def address(self, port: int) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.args.host, self.args.host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def announce(self, port: int) -> None:
+        url, made = self.address(port), not os.environ.get("PROMETHEUS_TOKEN", "").strip()
+        token = self.token() if made else "$PROMETHEUS_TOKEN"  # The user's own stays out of logs.
+        agent = quote(next(iter(self.project)), safe="")
+        _say(
+            f"Serving {_count(len(self.project), 'agent')} at {url}\n"
+            f"  {url}/{f'#token={token}' if made else ''}\n"
+            f'  curl {url}/{agent}/run -H "Authorization: Bearer {token}" '
+            """-H "Content-Type: application/json" -d '{"prompt": "Hello", "wait": true}'"""
+        )
 
 
 def _above_zero(kind: type, zero: bool = False) -> Callable[[str], Any]:
@@ -8572,18 +8583,26 @@ _FLAGS: dict[str, tuple[str, _Json]] = {
 }
 _RUNNING = " ".join(list(_FLAGS)[list(_FLAGS).index("--model") : list(_FLAGS).index("--timeout") + 1])
 _SERVING = f"--project {_RUNNING} --host --port --workers".split()
-_COMMANDS = {  # the arguments, and the flags beyond those that all commands take
-    "run": ("[AGENT] [PROMPT] [-]", f"--json {_RUNNING} --image --session"),
-    "batch": ("[AGENT] FILE", f"--json {_RUNNING} --concurrency --resume"),
-    "runs": ("", "--json --limit --prune"),
-    "show": ("RUN", "--json"),
-    "resume": ("RUN", f"--json {_RUNNING} --no"),
-    "undo": ("RUN", ""),
-    "serve": ("", f"{_RUNNING} --host --port --workers --stdio"),
-    "submit": ("AGENT PROMPT", f"{_RUNNING} --host --port --workers --session"),
-    "init": ("NAME", ""),
-    "check": ("", _RUNNING),
+_COMMANDS: dict[str, tuple[type[_Invocation], str, str]] = {  # who does it, its arguments, and its own flags
+    "run": (_RunCommands, "[AGENT] [PROMPT] [-]", f"--json {_RUNNING} --image --session"),
+    "batch": (_RunCommands, "[AGENT] FILE", f"--json {_RUNNING} --concurrency --resume"),
+    "resume": (_RunCommands, "RUN", f"--json {_RUNNING} --no"),
+    "runs": (_JournalCommands, "", "--json --limit --prune"),
+    "show": (_JournalCommands, "RUN", "--json"),
+    "undo": (_JournalCommands, "RUN", ""),
+    "serve": (_ServerCommands, "", f"{_RUNNING} --host --port --workers --stdio"),
+    "submit": (_ServerCommands, "AGENT PROMPT", f"{_RUNNING} --host --port --workers --session"),
+    "init": (_FolderCommands, "NAME", ""),
+    "check": (_FolderCommands, "", _RUNNING),
 }
+
+
+def _grouped(argv: Sequence[str]) -> Iterator[list[str]]:
+    """Each flag with its value, and each other word alone."""
+    words = iter(argv)
+    for word in words:
+        takes_value = word in _FLAGS and _FLAGS[word][1].get("action", "append") == "append"
+        yield [word, *itertools.islice(words, None if word == "--" else takes_value)]
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -8595,42 +8614,31 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             message += " (a model's name goes in --model-name)" * ("--model:" in message)
             raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
-    command, (words, flags) = argv[0], _COMMANDS[argv[0]]
+    command, (owner, words, flags) = argv[0], _COMMANDS[argv[0]]
     parser = Parser(
-        f"prometheus {command}", f"%(prog)s [flags] {words}", getattr(_Commands, command).__doc__, allow_abbrev=False
+        f"prometheus {command}", f"%(prog)s [flags] {words}", getattr(owner, command).__doc__, allow_abbrev=False
     )
-    if words:
-        parser.add_argument(
-            *(["words"] if " " in words else [words.lower()]),
-            nargs="*" if " " in words else None,
-            metavar=None if " " in words else words,
-            help=argparse.SUPPRESS,
-        )
+    if " " in words:
+        parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    elif words:
+        parser.add_argument(words.lower(), metavar=words, help=argparse.SUPPRESS)
     known = ["--project", "--verbose", "--log", *flags.split()]
     for flag in known:
         parser.add_argument(*["-v"] * (flag == "--verbose"), flag, help=_FLAGS[flag][0], **_FLAGS[flag][1])
     split = argv.index("--") if "--" in argv else len(argv)
     args, rest = parser.parse_known_intermixed_args(argv[1:split])
     for word in rest:
-        parser.error(
-            _unknown("flag", word, known).partition(" Choose")[0].rstrip(".")
-            if word.startswith("-")
-            else f"{word!r} is one argument too many"
-        )
+        unknown = _unknown("flag", word, known, listed=False).rstrip(".")
+        parser.error(unknown if word.startswith("-") else f"{word!r} is one argument too many")
     args.words = [*getattr(args, "words", ()), *argv[split + 1 :]]
     return args
 
 
 def _overview() -> str:
-    lines = [
-        "usage: prometheus COMMAND [flags]",
-        "",
-        "An LLM agent runner in one file. COMMAND --help lists the flags.",
-        "",
-    ]
-    for command, (words, _) in _COMMANDS.items():
-        lines += [f"  {command} {words}".rstrip(), f"      {getattr(_Commands, command).__doc__}"]
-    return "\n".join(lines)
+    text = "usage: prometheus COMMAND [flags]\n\nAn LLM agent runner in one file. COMMAND --help lists the flags.\n"
+    for command, (owner, words, _) in _COMMANDS.items():
+        text += f"\n  {command} {words}".rstrip() + f"\n      {getattr(owner, command).__doc__}"
+    return text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -8638,16 +8646,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
         if "--version" in argv[:2] or argv[:1] in ([], ["-h"], ["--help"], ["help"]):
-            _say(
-                f"prometheus {__version__}" if "--version" in argv else _overview(), stream=sys.stdout if argv else None
-            )
+            text = f"prometheus {__version__}" if "--version" in argv else _overview()
+            _say(text, stream=sys.stdout if argv else sys.stderr)
             return 0 if argv else 2
         if argv[0].startswith("-") and (command := next(filter(_COMMANDS.get, argv), None)):
             argv.insert(0, argv.pop(argv.index(command)))
         if argv[0] not in _COMMANDS:
             raise ConfigError(_unknown("command", argv[0], _COMMANDS))
         with ExitStack() as stack:
-            code: int = getattr(_Commands(_parse(argv), argv, stack), argv[0])()
+            code: int = getattr(_COMMANDS[argv[0]][0](_parse(argv), argv, stack), argv[0])()
         sys.stdout.flush()
         return code
     except KeyboardInterrupt:

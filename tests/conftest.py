@@ -4,6 +4,8 @@ import pytest
 
 from support import ModelServer
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Else every process that a test starts compiles the module anew.
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

@@ -175,7 +175,6 @@ ARRIVALS = [
     (Node, {"name": "a", "children": [{"name": 1}]}, Node("a", [Node("1")])),
     (Team, {"lead": {"teams": [{"lead": None}]}}, Team(Person([Team(None)]))),
     (Even, {"n": 4}, Even(4)),
-    (Box[int], {"item": "1"}, Box(1)),
     (Dated, {"title": "t"}, {"title": "t"}),
     (Dated, {"title": "t", "day": "2024-02-29"}, {"title": "t", "day": date(2024, 2, 29)}),
     (Pair, {"left": 1}, Pair(1)),
@@ -287,6 +286,7 @@ class Holder:
         (list[Socket | None], "Socket"),
         (Holder, "inner.*Socket"),
         (complex, "complex"),
+        (Box[int], "Box.*generic"),
         (Callable[[int], int], "Callable"),
         (type[int], "type"),
         ("Missing", "Missing"),
@@ -308,8 +308,8 @@ def test_what_this_pythons_typing_offers_is_understood():
         exec("class Marked(TypedDict):\n a: Required[int]\n b: NotRequired[Annotated[int, 'B.']]", names)
         cases += [("Marked", {"a": "1"}, {"a": 1})]
     if sys.version_info >= (3, 12):
-        exec("type Nest = int | list[Nest]\ntype Two[T] = tuple[T, T]", names)
-        cases += [("Nest", [1, ["2"]], [1, [2]]), ("Two[int]", [1, "2"], (1, 2))]
+        exec("type Nest = int | list[Nest]", names)
+        cases += [("Nest", [1, ["2"]], [1, [2]])]
 
     for source, given, expected in cases:
         assert send(eval(source, names), given) == ([expected], "ok")

@@ -108,7 +108,7 @@ def streamed_response(words, calls):
 
 async def handle(reader, writer):
     """Answer the requests of one kept-alive connection, each with a single write."""
-    with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError, asyncio.CancelledError):
         while True:
             length = LENGTH.search(await reader.readuntil(b"\r\n\r\n"))
             body = await reader.readexactly(int(length[1]) if length else 0)

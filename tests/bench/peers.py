@@ -28,7 +28,8 @@ ROWS = {
     "chunk": "CPU a streamed chunk (µs)",
     "start": "Start to answer, imported (ms)",
     "memory": "Peak memory of that (MB)",
-    "cli": "Start to answer, command line (ms)",
+    "cli": "Start to answer, `python prometheus.py run` (ms)",
+    "module": "Start to answer, `python -m prometheus run` (ms)",
     "many": "200 runs at once (s)",
 }
 # When it streams, smolagents draws the answer as Markdown, parsing all of it anew for each chunk.
@@ -100,12 +101,13 @@ def launches(command, options):
 
 def sample_cli(python, options):
     env = options["env"]
-    command = [python, Path(env["PYTHONPATH"], "prometheus.py"), "run"]
-    command += ["--base-url", env["OPENAI_BASE_URL"], "--model-name", "m"]
-    answers, elapsed = launches([*command, "script calls=1 tool=list_dir path=."], options)
-    if set(answers) != {"saw-1"}:
-        raise ClientError(f"wrong answer: {set(answers)}")
-    return {"cli": elapsed}
+    args = ["run", "--base-url", env["OPENAI_BASE_URL"], "--model-name", "m", "script calls=1 tool=list_dir path=."]
+    figures = {}
+    for row, program in (("cli", [Path(env["PYTHONPATH"], "prometheus.py")]), ("module", ["-m", "prometheus"])):
+        answers, figures[row] = launches([python, *program, *args], options)
+        if set(answers) != {"saw-1"}:
+            raise ClientError(f"wrong answer: {set(answers)}")
+    return figures
 
 
 def sample(name, work, python, options):
@@ -171,9 +173,9 @@ def table(medians, names, works):
     head = ["Work", *names, "Best peer", "Best peer / prometheus", "prometheus / bare"]
     lines = [head, ["---"] * len(head)]
     for row, title in ROWS.items():
-        if ("start" if row == "memory" else row) not in works:
+        if {"memory": "start", "module": "cli"}.get(row, row) not in works:
             continue
-        keys = {n: ("start" if row == "cli" and n != "prometheus" else row, n) for n in names}
+        keys = {n: ("start" if row in ("cli", "module") and n != "prometheus" else row, n) for n in names}
         figures = {name: medians[key] for name, key in keys.items() if key in medians}
         cells = [number(figures[name]) if name in figures else "-" for name in names]
         lines.append([title, *cells, *ratios(figures)])

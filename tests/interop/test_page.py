@@ -181,7 +181,7 @@ def test_the_plan_is_checked_off_as_it_goes(page, script):
 def test_past_runs_show_their_times_and_tokens_and_can_be_continued(server, page):
     runs = [server.wait("Worker", prompt, session="old") for prompt in ("one", "two")]
 
-    expect(past(page, "two")).to_contain_text(re.compile(rf"{runs[1]['usage']['total_tokens']} tokens.*\d s"))
+    expect(past(page, "two")).to_contain_text(re.compile(rf"{runs[1]['usage']['total_tokens']} tokens.*\d m?s"))
     past(page, "two").click()
     expect(log(page)).to_contain_text(re.compile("heard: one.*heard: two"))
     say(page, "three")
