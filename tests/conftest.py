@@ -1,10 +1,12 @@
+import compileall
 import os
 
 import pytest
 
-from support import ModelServer
+from support import SCRIPT, ModelServer
 
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Else every process that a test starts compiles the module anew.
+# Else each process that a test starts may compile it anew, and one on a "full disk" would leave half a .pyc.
+compileall.compile_file(SCRIPT, quiet=2)
 
 
 @pytest.fixture(autouse=True)

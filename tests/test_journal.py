@@ -333,9 +333,7 @@ def test_run_that_has_lost_events_is_not_resumed(lost):
     assert "damaged" in done.stderr
 
 
-def test_full_disk_stops_the_run_which_goes_on_when_there_is_room(serve, monkeypatch):
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # It would be cut short too, and spoil later imports.
-
+def test_full_disk_stops_the_run_which_goes_on_when_there_is_room(serve):
     def reply(request):
         turn = sum(message["role"] == "assistant" for message in request["messages"])
         return calls(("write_file", {"path": str(turn), "content": "x" * 20_000})) if turn < 8 else "done"
