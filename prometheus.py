@@ -678,9 +678,9 @@ def _in_order(
     ahead = width if executor else 4 * width  # to get past one slow item
 
     def submit(item: Any) -> Future[_T]:
-        return (
-            pool.submit(work, item) if executor else pool.submit(contextvars.copy_context().run, leash.hold, work, item)
-        )
+        if executor:
+            return pool.submit(work, item)
+        return pool.submit(contextvars.copy_context().run, leash.hold, work, item)
 
     def take() -> Future[_T]:
         futures[0].exception()  # which waits
@@ -1300,11 +1300,8 @@ class _Describer:
 
     def _container(self, kind: Any, args: tuple[Any, ...]) -> _Json | None:
         build: Any
-        if (
-            args
-            and kind in (dict, set, frozenset)
-            and (args[0].__hash__ is None or (kind is dict and _is_record(args[0])))
-        ):
+        hashed = args[0] if args and kind in (dict, set, frozenset) else str
+        if hashed.__hash__ is None or (kind is dict and _is_record(hashed)):
             raise ConfigError(f"{args[0]} can't be a key or a member of a set here. Use a list")
         if kind is tuple and args and args[-1] is not ...:
             parts = [self.describe(each) for each in args]
@@ -1508,9 +1505,8 @@ def _unwrapped(function: Any) -> tuple[Any, _Json, int, set[str]]:
 
 def _tool_from(function: Callable[..., Any]) -> Tool:
     inner, options, places, bound = _unwrapped(function)
-    name = (
-        options.get("name") or getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
-    )
+    own_name = getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+    name = options.get("name") or own_name
     code = inspect.unwrap(inner if inspect.isroutine(inner) or inspect.isclass(inner) else inner.__call__)
     summary, notes = _read_docstring(inspect.getdoc(inner) or code.__doc__)
     describer = _Describer(namespace := _namespace_of(code, getattr(inner, "__self__", inner)))
@@ -2956,12 +2952,11 @@ class _Output:
         if self.wrapped and isinstance(value, dict) and list(value) == ["value"]:
             value = value["value"]
         value = _validate(self.schema, value)
-        # Converting one part can break a rule on the whole, such as uniqueItems.
-        return (
-            value
-            if isinstance(self.schema, _Schema)
-            else _Validator(self.schema, convert=False).check(self.schema, value)
-        )
+        if not isinstance(
+            self.schema, _Schema
+        ):  # Converting a part can break a rule on the whole, such as uniqueItems.
+            _Validator(self.schema, convert=False).check(self.schema, value)
+        return value
 
     def _json_in(self, text: str) -> Any:
         try:
@@ -3032,11 +3027,8 @@ def _shortened(value: Any, length: int) -> Any:
     if isinstance(value, Message):
         calls = [replace(call, arguments=_shortened(call.arguments, length)) for call in value.tool_calls]
         content = _shortened(value.content, length) if value.role == "tool" else value.content
-        return (
-            value
-            if (content, calls) == (value.content, list(value.tool_calls))
-            else replace(value, content=content, tool_calls=calls)
-        )
+        unchanged = (content, calls) == (value.content, list(value.tool_calls))
+        return value if unchanged else replace(value, content=content, tool_calls=calls)
     if isinstance(value, dict):
         return {key: _shortened(each, length) for key, each in value.items()}
     if not isinstance(value, str) or len(value) <= length + 100:
@@ -3087,6 +3079,7 @@ class _Transcript:
         self.messages: list[Message] = []
         self.turns: list[Message] = []
         self.usage = Usage()
+        self.seconds = 0.0  # that it ran before it last stopped
         self.estimated = 0  # tokens that the server did not report
         self.task = Message("user")
         self.finish: str | None = None  # of the latest reply, as long as it waits to be judged
@@ -3134,8 +3127,12 @@ class _Transcript:
 
     def _on_run_resumed(self, event: Event) -> None:
         self.repairs %= _MAX_REPAIRS + 1
-        if self.finish in ("length", "refused"):
-            self._tell("That answer was not whole. Give it again, in full.")
+        if self.finish in ("length", "refused"):  # Ask again without it: a model would copy the half answer.
+            self.messages.pop()
+            self.finish = None
+
+    def _on_run_finished(self, event: Event) -> None:
+        self.seconds = event["seconds"] or 0
 
     def _on_reply(self, event: Event) -> None:
         message = Message.from_dict(event["message"])
@@ -3315,7 +3312,11 @@ class _Run(_Transcript):
                 if call.id in self.started and not self.is_resumable(call):
                     self.finish_call(call, _UNKNOWN_OUTCOME, 0)
             if self.messages:
-                cost = {"usage": self.usage.to_dict(), "turns": len(self.turns), "seconds": _since(self.since)}
+                cost = {
+                    "usage": self.usage.to_dict(),
+                    "turns": len(self.turns),
+                    "seconds": _since(self.since - self.seconds),
+                }
                 self.emit("run_finished", stop_reason=reason, output=_plain(output), error=detail, **cost)
         self.over = True
         return RunResult(output, reason, self.turns, self.messages, self.usage, self.id, detail)
@@ -4059,6 +4060,14 @@ def _home() -> Path:
     return Path(os.path.realpath(os.path.expanduser("~")))
 
 
+def _linked(note: Path, label: str = "") -> Path:
+    """The path that one of git's small files names. Raises OSError if there is none."""
+    text = note.read_text("utf-8", "replace") if note.is_file() else ""
+    if not text.strip() or "\0" in text:
+        raise FileNotFoundError(note)
+    return Path(os.path.realpath(note.parent / text.removeprefix(label).strip()))
+
+
 def _program_folders(home: Path, root: Path) -> set[Path]:
     """Where the system's programs, and the user's own on PATH, keep what they need."""
     folders = {Path(each) for each in (*_SYSTEM_FOLDERS.split(), sys.prefix, sys.base_prefix)}
@@ -4067,15 +4076,10 @@ def _program_folders(home: Path, root: Path) -> set[Path]:
         folders.add(entry)
         if entry.name in ("bin", "shims") and entry.parent not in (home, home / ".local"):  # a venv, a pyenv
             folders.update(entry.parent / name for name in _BESIDE_PROGRAMS.split())
-    with suppress(OSError, ValueError):  # A linked worktree's repository, if it owns up to the link.
-        own = (
-            root
-            / ((root / ".git").read_text("utf-8") if (root / ".git").is_file() else "").removeprefix("gitdir:").strip()
-        )
-        if (own / (own / "gitdir").read_text("utf-8").strip()).samefile(
-            root / ".git"
-        ) and not own.resolve().is_relative_to(root):
-            folders.add(own.resolve().parent.parent)
+    with suppress(OSError):  # A linked worktree's repository, if that owns up to the link.
+        own = _linked(root / ".git", "gitdir:")
+        if _linked(own / "gitdir").samefile(root / ".git") and not own.is_relative_to(root):
+            folders.add(own.parent.parent)
     found = {Path(os.path.realpath(each)) for each in folders if os.path.exists(each)}
     return {each for each in found if not home.is_relative_to(each)}
 
@@ -4447,12 +4451,8 @@ class _Workspace:
                 rules = [*rules, *_ignore_rules(self.root, folder)]
             for entry in entries:
                 parts, is_folder = (*folder, entry.name), entry.is_dir(follow_symlinks=False)
-                if (
-                    entry.name == ".git"
-                    or is_secret(entry.name)
-                    or entry.path in hidden
-                    or _is_ignored(parts, is_folder, rules)
-                ):
+                is_private = entry.name == ".git" or is_secret(entry.name) or entry.path in hidden
+                if is_private or _is_ignored(parts, is_folder, rules):
                     continue
                 if is_folder:
                     inner.append((parts, rules))
@@ -5609,7 +5609,8 @@ def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     kind = re.sub("^streamable[-_]?", "", kind)
     if kind not in kinds:
         raise ConfigError(_unknown("type", kind, kinds))
-    return kinds[kind](_expanded(entry, project), name=name, client_session_timeout_seconds=entry.get("timeout"))
+    guards = {key: entry.get(key) for key in ("tool_filter", "require_approval")}
+    return kinds[kind](_expanded(entry, project), False, name, entry.get("timeout"), **guards)
 
 
 class _Servers:
@@ -5790,6 +5791,8 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             raise ConfigError(f"the project {options.project} is not a folder. Name one that exists.")
         self.agents_dir, self.servers_dir = self.path / agents_dir, self.path / servers_dir
         self.root = Path(options.root or ".").expanduser().resolve()
+        if not self.root.is_dir():
+            raise ConfigError(f"the root {options.root} is not a folder. Name one that exists, with --root.")
         self._too_wide = options.root is None and self.root in (Path(self.root.anchor), _home())
         self._left_out = {*options.without, *(("filesystem", "shell") if self._too_wide else ())}
         self._suffix, self._files = server_suffix, _Files()
@@ -5947,6 +5950,8 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         return _read_text(folder / name).strip() if name else None
 
     def _return_type(self, config: _Config, path: Path) -> Any:
+        if config.return_type and not path.is_file():
+            _log.warning("%s is missing, so %s answers in text, unchecked.", path, config.name)
         if not (config.return_type and path.is_file() and path.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")):
             return None
         names = vars(self._files.load(path))
@@ -5977,7 +5982,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 if isinstance(source, _MCPServer):
                     source.read_only = self.options.read_only
             else:
-                raise self.servers.missing(name, [*self, *_BUILT_INS])
+                raise self.servers.missing(name, {*self, *_BUILT_INS} - {config.name})
         return sources
 
     def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
@@ -6418,12 +6423,8 @@ class Journal(_Closing):
 
     def _record(self, run_id: str, event: Event, task: _Json) -> None:
         kind = event["type"]
-        insert = (
-            "INSERT INTO events SELECT (number << 32) + ?, ? FROM runs WHERE id = ?",
-            event["seq"],
-            _stored(event),
-            run_id,
-        )
+        query = "INSERT INTO events SELECT (number << 32) + ?, ? FROM runs WHERE id = ?"
+        insert = query, event["seq"], _stored(event), run_id
         if event["run_id"] != run_id or not kind.startswith("run_"):
             self._db.query(*insert)
             return
@@ -6739,6 +6740,7 @@ class _Jobs:
 
 _MAX_REQUEST = 32 * 2**20
 _MAX_CONNECTIONS = 4096
+_NEEDS_TOKEN = "this needs the server's token, as 'Authorization: Bearer TOKEN'."
 _CLIENT_TIMEOUT = 30.0  # seconds to send a whole request, or to take a piece of the answer
 _UNSERVED: dict[str, tuple[Any, ...]] = {  # parts of a chat request, with the values that ask for nothing
     **dict.fromkeys(
@@ -7041,7 +7043,7 @@ class _Exchange:
         elif len(lengths) > 1 or not re.fullmatch(r"[0-9]{1,18}", lengths[0].strip()):
             refusal = _Refusal(400, "the Content-Length is not one number.")
         elif (length := int(lengths[0])) > _BLOCK and not (self.site.local or self.has_token()):
-            refusal = _Refusal(401, "this needs the server's token, as 'Authorization: Bearer TOKEN'.")
+            refusal = _Refusal(401, _NEEDS_TOKEN)
         elif length > _MAX_REQUEST:
             refusal = _Refusal(413, f"the body is over {_MAX_REQUEST >> 20} MB. Send less.")
         elif len(data := self.handler.rfile.read(length)) < length:
@@ -7070,7 +7072,7 @@ class _Exchange:
 
     def require_token(self) -> None:
         if not self.has_token():
-            raise _Refusal(401, "this needs the server's token, as 'Authorization: Bearer TOKEN'.")
+            raise _Refusal(401, _NEEDS_TOKEN)
 
     def route(self, path: str) -> None:
         allowed = None
@@ -7079,9 +7081,8 @@ class _Exchange:
                 if private:
                     self.require_token()
                 if (allowed := method) == self.handler.command.replace("HEAD", "GET"):
-                    return typing.cast(
-                        None, getattr(self, f"do_{name}")(*(unquote(part or "") for part in found.groups()))
-                    )
+                    getattr(self, f"do_{name}")(*(unquote(part or "") for part in found.groups()))
+                    return
         if allowed:
             raise _Refusal(405, f"{_brief(path)} takes {allowed}.", allow=allowed)
         raise _Refusal(404, f"there is nothing at {_brief(path)}.")
@@ -7382,11 +7383,8 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
     except (OSError, OverflowError) as error:
         raise ConfigError(f"can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
     local = _is_loopback(str(server.server_address[0]))
-    names = [
-        host,
-        *os.environ.get("PROMETHEUS_HOSTS", "").replace(",", " ").split(),
-        *[socket.gethostname()] * (not local),
-    ]
+    names = [host, *os.environ.get("PROMETHEUS_HOSTS", "").replace(",", " ").split()]
+    names += [] if local else [socket.gethostname()]
     site = _Site(jobs, token, {name.lower() for name in names}, local, _McpService(jobs))
     return server
 

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from prometheus import AgentRunner, ConfigError, EchoModel, Journal, JournalError, ScriptedModel, ToolCall, tool
+from prometheus import (
+    AgentRunner,
+    AssistantReply,
+    ConfigError,
+    EchoModel,
+    Journal,
+    JournalError,
+    ScriptedModel,
+    ToolCall,
+    tool,
+)
 from support import Raw, calls, cli, spawn, until, write_agent
 
 LOOK = ("list_dir", {"path": "."})
@@ -282,3 +292,25 @@ def test_resume_names_what_is_wrong_with_its_runner():
     done = cli("resume", run_id)
     assert done.returncode == 2
     assert "program" in done.stderr
+
+
+def test_a_cut_answer_is_asked_for_again_without_showing_it_to_the_model():
+    model = ScriptedModel([AssistantReply("half an ans", finish="length"), "a whole answer"])
+    runner = AgentRunner(model, journal=Journal("journal.db"))
+
+    result = runner.resume(runner.run("go").run_id)
+
+    assert (result.stop_reason, result.output) == ("completed", "a whole answer")
+    assert model.requests[1].messages == model.requests[0].messages
+
+
+def test_tools_that_were_off_in_the_home_folder_stay_off(serve, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    server = serve(calls(("list_dir", {})), "done")
+    assert cli("run", "look around", "--max-turns", 1).returncode == 3
+
+    assert cli("resume", newest()["run_id"], "--max-turns", 2).stdout == "done\n"
+
+    assert [[each["function"]["name"] for each in request["tools"]] for request in server.requests] == [
+        ["http_get"]
+    ] * 2

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from prometheus import ScriptedModel, ToolCall, load_agents
-from support import SCRIPT, calls, cli, write_agent
+from support import REPO, SCRIPT, calls, cli, write_agent
 
 # An MCP server whose one tool tells how it was started.
 ANSWER = """
@@ -311,3 +311,23 @@ server.connect = types.MethodType(connect, server)
 
     assert "cwd" in result_of(["s"])
     assert Path("prepared").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    ("guard", "reason", "offered"),
+    [
+        ({"require_approval": "always"}, "needs_approval", 1),
+        ({"tool_filter": {"allowed_tool_names": []}}, "completed", 0),
+    ],
+)
+def test_a_json_entry_can_guard_its_tools(guard, reason, offered):
+    entry = {"command": sys.executable, "args": [str(REPO / "mcp_servers/words_mcp_server.py")], **guard}
+    Path("mcp_servers").mkdir(exist_ok=True)
+    Path("mcp_servers/guarded.json").write_text(json.dumps({"mcpServers": {"words": entry}}))
+    write_agent("Counter", tools=["words"])
+    model = ScriptedModel([ToolCall("count_words", {"text": "a b"}), "done"])
+
+    with load_agents(model=model)["Counter"] as runner:
+        assert runner.run("count").stop_reason == reason
+
+    assert len(model.requests[0].tools) == offered

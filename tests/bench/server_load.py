@@ -179,6 +179,13 @@ def at_once(model_url):
         yield "Peak memory of that (MB)", f"{peak_megabytes(server):.0f}"
 
 
+def all_waiting(model_url):
+    with new_project() as project, serving(project, model_url, workers=1000) as (server, port):
+        send(port, [job("script calls=1 tool=lookup delay_ms=3000")] * 1000)
+        time.sleep(5)  # Each is in its second turn by now.
+        yield "Peak memory with all 1,000 waiting on a slow model (MB)", f"{peak_megabytes(server):.0f}"
+
+
 def across_a_kill(model_url):
     with new_project() as project:
         with serving(project, model_url) as (server, port):
@@ -194,7 +201,7 @@ def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192), hard))  # The mock model inherits it.
     print("| Measure | Result |\n|---|---|")
     with model_server.serve() as model_url:
-        for measure in (accepting, accepting_while_busy, at_once, across_a_kill):
+        for measure in (accepting, accepting_while_busy, at_once, all_waiting, across_a_kill):
             for row in measure(model_url):
                 print("| {} | {} |".format(*row), flush=True)
 
