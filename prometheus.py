@@ -35,7 +35,6 @@ import inspect
 import io
 import itertools
 import json
-import logging
 import math
 import operator
 import os
@@ -58,6 +57,7 @@ from urllib.parse import parse_qsl, quote, unquote, urljoin, urlsplit
 if TYPE_CHECKING:  # At run time, costly modules are imported where their capability starts.
     import argparse
     import asyncio
+    import logging
     import socket
     import sqlite3
     import ssl
@@ -103,7 +103,18 @@ __all__ = [
 
 _Json = dict[str, Any]
 _T = TypeVar("_T")
-_log = logging.getLogger("prometheus")
+
+
+@functools.cache
+def _log() -> logging.Logger:
+    import logging
+
+    return logging.getLogger("prometheus")
+
+
+def _is_logged(level: Literal["INFO", "DEBUG"]) -> bool:
+    """Nobody can have asked for a log without importing `logging`, which we spare the others."""
+    return "logging" in sys.modules and _log().isEnabledFor(getattr(sys.modules["logging"], level))
 
 
 class PrometheusError(Exception):
@@ -1808,9 +1819,10 @@ class _Http:
                 if connection.sock.gettimeout() != request.timeout:
                     connection.sock.settimeout(request.timeout)
                 pieces: list[bytes] = []
-                vars(connection)["send"] = pieces.append  # The head and the body go in one packet.
+                vars(connection)["send"] = pieces.append  # The head and a small body go in one packet.
                 connection.request(request.method, request.selector or "/", request.body, headers)
-                connection.sock.sendall(b"".join(pieces))
+                for piece in pieces if len(pieces[-1]) > _BLOCK else [b"".join(pieces)]:
+                    connection.sock.sendall(piece)
                 return connection.getresponse()
             except OSError as error:
                 connection.close()
@@ -2718,13 +2730,15 @@ class OpenAIModel:
             settings = {k: v for k, v in settings.items() if k not in ("tool_choice", "parallel_tool_calls")}
         head = _encode({"model": self.name, **settings})[:-1]
         listed = (b',"tools":[', b",".join(offered), b"]") if offered else ()
-        return b"".join((head, *listed, b",", api.history, b",".join(history), b"]}"))
+        history[:1] = [b"".join((head, *listed, b",", api.history, *history[:1]))]
+        history[-1] += b"]}"
+        return b",".join(history)  # the only copy of it all
 
     def _fetch(self, dialect: _Dialect, body: bytes, draft: _Draft) -> None:
         api = _APIS[dialect.api]
         url = self.base_url + api.path
-        if _log.isEnabledFor(logging.DEBUG):
-            _log.debug("POST %s %s", url, _mask(body.decode()))
+        if _is_logged("DEBUG"):
+            _log().debug("POST %s %s", url, _mask(body.decode()))
         try:
             with self._http.request(
                 "POST", f"{url}?{self._query}" if self._query else url, body, self._headers
@@ -5733,7 +5747,7 @@ def _read_config(path: Path) -> _Config:
     for key in data.keys() - known.keys():  # Old folders have keys of their own; a slip is an error.
         if not difflib.get_close_matches(key.lower(), known, cutoff=0.8):
             del data[key]
-            _log.warning("%s: ignoring the %s", path, _unknown("key", key, known, listed=False))
+            _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, listed=False))
     try:
         return typing.cast(_Config, _validate(_config_schema(), data))
     except _Invalid as error:
@@ -5951,7 +5965,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
 
     def _return_type(self, config: _Config, path: Path) -> Any:
         if config.return_type and not path.is_file():
-            _log.warning("%s is missing, so %s answers in text, unchecked.", path, config.name)
+            _log().warning("%s is missing, so %s answers in text, unchecked.", path, config.name)
         if not (config.return_type and path.is_file() and path.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")):
             return None
         names = vars(self._files.load(path))
@@ -6012,7 +6026,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         key = (self.options.allow or config.allow, *config.allow_hosts, *self.options.allow_hosts)
         if key not in self._toolboxes:
             if self._too_wide:
-                _log.warning("File and shell tools are off in %s. Name a workspace with --root.", self.root)
+                _log().warning("File and shell tools are off in %s. Name a workspace with --root.", self.root)
             files, shell, http = (group not in self._left_out for group in _GROUPS)
             guards: _Json = {
                 "private": [_state_folder(self.path)],
@@ -6398,7 +6412,7 @@ class Journal(_Closing):
             if session := (task or {}).get("session"):
                 turn = _digest(_encode(session))
                 if _is_locked(f"{self._db.locks}/{turn}"):
-                    _log.warning("Waiting for another run of the session %s.", session)
+                    _log().warning("Waiting for another run of the session %s.", session)
                 stack.enter_context(self._owning(turn, math.inf))
                 earlier = list(self._conversation(session, number))
             yield task or {}, earlier, events
@@ -6731,7 +6745,7 @@ class _Jobs:
         except _Busy:
             return None
         except Exception as error:
-            _log.warning("run %s failed: %s", job.id, _explain(error))
+            _log().warning("run %s failed: %s", job.id, _explain(error))
             return _failed(error)
 
 
@@ -6850,7 +6864,7 @@ class _McpService:
         try:
             runner = self.jobs.agent(name)[0]
         except ConfigError as error:
-            _log.warning("%s is left out: %s", name, error)
+            _log().warning("%s is left out: %s", name, error)
             return None
         made = runner.as_tool()
         typed = {"outputSchema": runner._output.offered} if runner._output else {}
@@ -7031,7 +7045,7 @@ class _Exchange:
         except OSError:
             self.handler.close_connection = True
         except Exception as error:
-            _log.warning("%s %s: %s", self.handler.command, _brief(path), _explain(error))
+            _log().warning("%s %s: %s", self.handler.command, _brief(path), _explain(error))
             detail = _explain(error) if self.has_token() else "the server's log has the cause."
             self.fail(_Refusal(404 if isinstance(error, _UnknownAgent) else 500, detail))
 
@@ -7371,7 +7385,7 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
             _Exchange(site, self).fail(_Refusal(code, f"{_brief(message or 'the request is too long')}."))
 
         def log_message(self, format: str, *args: Any) -> None:
-            _log.debug(format, *args)
+            _log().debug(format, *args)
 
     class Server(ThreadingHTTPServer):
         request_queue_size = _MAX_CONNECTIONS
@@ -7803,9 +7817,9 @@ class _Terminal:
         if self.mid_line:
             _say("", stream=self.out)
             self.mid_line = False
-        if _log.isEnabledFor(logging.INFO):
+        if _is_logged("INFO"):
             for heading, body in _transcript_entries(event):
-                _log.info("[%s] %s: %s", event.run_id, heading, _brief(body, 600))
+                _log().info("[%s] %s: %s", event.run_id, heading, _brief(body, 600))
         if event.type == "approval_needed":
             self.asked = event
         for text, colour in self.lines(event) if self.progress else ():
@@ -7926,9 +7940,9 @@ class _NoJournal(ConfigError):
     """Looking at runs creates no state."""
 
 
-class _LogFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return _printable(_mask(super().format(record)))
+def _make_harmless(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _printable(_mask(record.getMessage())), ()
+    return True
 
 
 def _raise_file_limit() -> None:
@@ -8060,19 +8074,19 @@ class _Invocation:
         self.start_log()
 
     def start_log(self) -> None:
+        import logging
+
         handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
         if self.args.log:
-            handlers[0].setLevel(logging.WARNING)
             handlers.append(logging.StreamHandler(self.stack.enter_context(self.private_log("prometheus.log"))))
+            handlers[0].setLevel("WARNING")
+            handlers[1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
             _say(f"The log is in {self.state / 'prometheus.log'}", "dim")
-        for handler, form in zip(handlers, ("%(message)s", "%(asctime)s %(message)s"), strict=False):
-            handler.setFormatter(_LogFormat(form))
-            _log.addHandler(handler)
-            self.stack.callback(_log.removeHandler, handler)
-        self.stack.callback(_log.setLevel, _log.level)
-        _log.setLevel((logging.WARNING, logging.INFO, logging.DEBUG)[min(max(self.args.verbose, self.args.log), 2)])
-        _log.propagate = False
-        self.stack.callback(setattr, _log, "propagate", True)
+        log = _log()
+        self.stack.callback(vars(log).update, handlers=log.handlers, filters=log.filters, propagate=log.propagate)
+        self.stack.callback(log.setLevel, log.level)
+        log.handlers, log.filters, log.propagate = handlers, [_make_harmless], False
+        log.setLevel(("WARNING", "INFO", "DEBUG")[min(max(self.args.verbose, self.args.log), 2)])
 
     def private_log(self, name: str) -> IO[str]:
         return open(
