@@ -1727,8 +1727,6 @@ class _Http:
     replaces `socket.create_connection`, and with it the use of proxies.
     """
 
-    handler_order = 500
-
     def __init__(self, resend: bool = False, connect: Callable[..., Any] | None = None) -> None:
         self._resend, self._connect = resend, connect
         self._idle: dict[tuple[Any, ...], list[HTTPConnection]] = {}
@@ -1856,15 +1854,14 @@ class _Http:
             connection._create_connection = self._connect
         request.connection = connection
         proxy = request.has_proxy() or request._tunnel_host
-        if proxy and (setting := vars(self._proxies)["proxies"].get(_origin(request.full_url)[0], "")).startswith(
-            "socks"
-        ):
+        setting = vars(self._proxies)["proxies"].get(_origin(request.full_url)[0], "")
+        if proxy and setting.startswith("socks"):
             raise ConfigError(f"a {setting.partition(':')[0]} proxy can't be used. Set an http:// one, or NO_PROXY.")
         try:
-            # Neither a name lookup nor a handshake can be woken.
-            connection.connect() if request.type == "http" and _is_loopback(request.host) else _together(
-                [connection.connect]
-            )
+            if request.type == "http" and _is_loopback(request.host):
+                connection.connect()
+            else:  # Neither a name lookup nor a handshake can be woken.
+                _together([connection.connect])
         except ConnectionError as error:
             raise type(error)(f"{error}, at the proxy {request.host}") if proxy else error from None
         return typing.cast("HTTPConnection", connection)
@@ -2628,8 +2625,8 @@ class OpenAIModel:
             raise ConfigError('headers must be an object, such as {"X-Name": "value"}.')
         login = {"Authorization": f"Bearer {key}"} if key else {}
         self._headers = _checked_headers({"Content-Type": "application/json", **login, **(headers or {})})
+        _keep_secrets(dict(parse_qsl(self._query)))
         self._may_switch = api is None
-        self.__setstate__({})
         api = api or ("responses" if self._is_openai() else "chat")
         if api not in _APIS:
             raise ConfigError(_unknown("api", api, _APIS))
@@ -5421,6 +5418,9 @@ def _read_json(path: Path) -> _Json:
     return data
 
 
+_class_schema: Callable[[Any], _Json] = functools.cache(_schema_of)
+
+
 def _needs_pydantic(what: str) -> ConfigError:
     return ConfigError(f"{what} is more than the stand-in for pydantic can do: install pydantic")
 
@@ -5463,7 +5463,7 @@ class _StandInModel:
 
     @classmethod
     def model_validate(cls, data: Any) -> Any:
-        return _validate(_schema_of(cls), _plain(data))
+        return _validate(_class_schema(cls), _plain(data))
 
     @classmethod
     def model_rebuild(cls) -> None:
@@ -5484,7 +5484,7 @@ class _StandInModel:
 @functools.cache
 def _bounded_fields(cls: Any) -> _Json:
     bounds = {keyword for keywords in _BOUNDS.values() for keyword in keywords.values()}
-    fields = _schema_of(cls)["properties"].items()
+    fields = _class_schema(cls)["properties"].items()
     return {name: each for name, each in fields if any(bounds & branch.keys() for branch in each.get("anyOf", [each]))}
 
 
@@ -5735,21 +5735,16 @@ class _Config:
     allow_hosts: list[str] = field(default_factory=list)
 
 
-@functools.cache
-def _config_schema() -> _Json:
-    return _schema_of(_Config)
-
-
 def _read_config(path: Path) -> _Config:
     import difflib
 
-    data, known = _read_json(path), _config_schema()["properties"]
+    data, known = _read_json(path), _class_schema(_Config)["properties"]
     for key in data.keys() - known.keys():  # Old folders have keys of their own; a slip is an error.
         if not difflib.get_close_matches(key.lower(), known, cutoff=0.8):
             del data[key]
             _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, listed=False))
     try:
-        return typing.cast(_Config, _validate(_config_schema(), data))
+        return typing.cast(_Config, _validate(_class_schema(_Config), data))
     except _Invalid as error:
         raise ConfigError(f"{path}: {error}.") from None
 
