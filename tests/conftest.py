@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from support import SCRIPT, ModelServer
+from support import DEAD_URL, SCRIPT, ModelServer
 
 # Else each process that a test starts may compile it anew, and one on a "full disk" would leave half a .pyc.
 compileall.compile_file(SCRIPT, quiet=2)
@@ -11,11 +11,11 @@ compileall.compile_file(SCRIPT, quiet=2)
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test works in an empty folder, with no key, no proxy, and a dead loopback base URL."""
+    """Each test works in an empty folder, with no key, no proxy, and a base URL that refuses connections."""
     for name in list(os.environ):
         if name.startswith(("OPENAI_", "PROMETHEUS_")) or name.upper().endswith("_PROXY") or name == "NO_COLOR":
             monkeypatch.delenv(name)
-    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.setenv("OPENAI_BASE_URL", DEAD_URL)
     monkeypatch.chdir(tmp_path)
 
 

@@ -32,7 +32,7 @@ from prometheus import (  # noqa: E402
     load_agents,
     tool,
 )
-from support import REPO, ModelServer, Raw, calls, chunk, spawn, stream, write_agent  # noqa: E402
+from support import DEAD_URL, REPO, ModelServer, Raw, calls, chunk, spawn, stream, write_agent  # noqa: E402
 
 WORKS = []
 TOKEN = "a-token-for-the-benchmark"
@@ -339,7 +339,7 @@ def batch(size):
 def measure(prepare, size):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        os.environ.update(OPENAI_BASE_URL="http://127.0.0.1:9/v1", OPENAI_API_KEY="", PROMETHEUS_STATE="")
+        os.environ.update(OPENAI_BASE_URL=DEAD_URL, OPENAI_API_KEY="", PROMETHEUS_STATE="")
         with prepare(size) as timed:
             times = []
             for _ in range(3):

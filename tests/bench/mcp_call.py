@@ -27,7 +27,7 @@ SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "require
 
 def server_params(log):
     options = {"log": log, "era": "both", "tools": [{"name": "echo", "inputSchema": SCHEMA}]}
-    return {"command": sys.executable, "args": [str(ROOT / "tests" / "mcp_mock.py"), json.dumps(options)]}
+    return {"command": sys.executable, "args": [str(ROOT / "tests" / "support" / "mcp_mock.py"), json.dumps(options)]}
 
 
 def ours(params, whole_run):

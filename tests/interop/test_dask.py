@@ -8,13 +8,13 @@ import distributed
 import pytest
 
 from prometheus import AgentRunner, AssistantReply, EchoModel, Journal, OpenAIModel, ToolCall
-from support import ModelServer, Raw, calls
+from support import DEAD_URL, ModelServer, Raw, calls
 
 
 @pytest.fixture(scope="module")
 def executor():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+        patch.setenv("OPENAI_BASE_URL", DEAD_URL)
         for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
             patch.delenv(name)
         cluster = distributed.LocalCluster(

@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from mcp_support import call, offered, results
 from places import MCP1, NODE, NPM_BIN, VENV
 
 from prometheus import MCPServerSse, MCPServerStdio, MCPServerStreamableHttp, ToolCall
 from support import until
+from support.mcp_clients import call, offered, results
 
 ENV = {"PATH": f"{NODE}{os.pathsep}{os.environ['PATH']}", "OTEL_SDK_DISABLED": "true"}
 SDK_SERVER = Path(__file__).with_name("mcp_sdk_server.py")

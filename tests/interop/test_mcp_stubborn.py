@@ -3,9 +3,8 @@
 import subprocess
 import sys
 
-from mcp_support import call, connected, is_running, logged, stdio_params
-
 from support import REPO, until
+from support.mcp_clients import call, connected, is_running, logged, stdio_params
 
 
 def test_closing_kills_a_server_that_ignores_its_input_and_sigterm():

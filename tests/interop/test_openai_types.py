@@ -9,7 +9,10 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import Response, ResponseStreamEvent
 from openai.types.responses import response_create_params as responses
 from pydantic import TypeAdapter, ValidationError
-from wire import (
+
+from prometheus import AgentRunner, OpenAIModel, Usage
+from support import Raw, chunk, stream
+from support.wire_formats import (
     REASONING,
     SEARCH,
     A,
@@ -23,9 +26,6 @@ from wire import (
     response_events,
     said,
 )
-
-from prometheus import AgentRunner, OpenAIModel, Usage
-from support import Raw, chunk, stream
 
 REQUESTS = {
     ("chat", False): TypeAdapter(chat.CompletionCreateParamsNonStreaming),

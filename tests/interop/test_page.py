@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from served import Gate, Project
 
 from support import Raw, calls, chunk, stream
+from support.served_project import Gate, Project
 
 QUIET = [
     "--disable-background-networking",

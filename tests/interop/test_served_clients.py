@@ -7,9 +7,9 @@ from pathlib import Path
 import openai
 import pytest
 from places import MCP1, VENV
-from served import Gate, clean_environment, running
 
 from support import REPO, Raw, calls, chunk, stream
+from support.served_project import Gate, clean_environment, running
 
 FAILURE = Raw({"error": {"message": "out of embers"}}, 400)
 

@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from places import NODE, NPM_BIN
-from served import Project, clean_environment
 
 from support import Raw
+from support.served_project import Project, clean_environment
 
 LEGACY, MODERN = "2025-11-25", "2026-07-28"
 BOTH = "tools-list tools-call-simple-text tools-call-error tools-call-with-progress dns-rebinding-protection"

@@ -7,9 +7,9 @@ import subprocess
 import time
 
 import pytest
-from served import PATIENCE, Gate, Project, events_in, running
 
 from support import calls
+from support.served_project import PATIENCE, Gate, Project, events_in, running
 
 CHAT = "/v1/chat/completions"
 
