@@ -19,6 +19,11 @@ SOURCE = SCRIPT.read_text(encoding="utf-8")
 README = (REPO / "README.md").read_text(encoding="utf-8")
 PYPROJECT = (REPO / "pyproject.toml").read_text(encoding="utf-8")
 BANNER = re.compile(r"# == (\d+)\. (.+?) =+")
+SQL = re.compile(
+    r"\b(SELECT|INSERT INTO|REPLACE INTO|DELETE FROM|UPDATE \w+ SET"
+    r"|CREATE (TABLE|INDEX)|PRAGMA|VACUUM|COMMIT|ROLLBACK)\b"
+)
+NAMEDTUPLE_API = {"_asdict", "_fields", "_replace"}
 POSIX_ONLY = "fcntl grp pty pwd readline resource syslog termios tty".split()
 COSTLY = "argparse asyncio ctypes email http.client http.server socket sqlite3 ssl subprocess urllib.request".split()
 
@@ -97,6 +102,73 @@ def unguarded_imports(node):
     return imported_by(node).union(*map(unguarded_imports, ast.iter_child_nodes(node)))
 
 
+def section_of(line_number):
+    """The title of the section that a line is in."""
+    banners = [BANNER.fullmatch(line) for line in SOURCE.splitlines()[:line_number]]
+    titles = [banner[2] for banner in banners if banner]
+    return titles[-1] if titles else ""
+
+
+def places(nodes):
+    return [f"line {node.lineno}: {ast.unparse(node)}" for node in nodes]
+
+
+def writes_to_globals(node):
+    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        return ast.unparse(node.value) == "globals()"
+    if isinstance(node, ast.Attribute) and node.attr in ("update", "setdefault", "pop", "__setitem__"):
+        return ast.unparse(node.value) == "globals()"
+    return False
+
+
+def dotted_name(node):
+    """`a.b` for that attribute, however it is spelled: with a dot, `getattr`, `setattr` or `vars`."""
+    match node:
+        case ast.Attribute(value=owner, attr=name):
+            pass
+        case ast.Call(func=ast.Name(id="getattr" | "setattr"), args=[owner, ast.Constant(value=name), *_]):
+            pass
+        case ast.Subscript(value=ast.Call(func=ast.Name(id="vars"), args=[owner]), slice=ast.Constant(value=name)):
+            pass
+        case _:
+            return ""
+    return f"{ast.unparse(owner)}.{name}"
+
+
+def patches_send(node):
+    name = dotted_name(node)
+    if not name.endswith(".send") or name == "self.send":
+        return False
+    if isinstance(node, ast.Call):
+        return node.func.id == "setattr"
+    return isinstance(node.ctx, ast.Store)
+
+
+def is_on_self(attribute):
+    return ast.unparse(attribute.value) in ("self", "cls", "super()")
+
+
+def members_of(definition):
+    """The names that a class defines in its body, or assigns on `self`."""
+    names = {name for statement in definition.body for name in bound_by(statement)}
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_on_self(node):
+            names.add(node.attr)
+    return names
+
+
+def foreign_private_uses(node, own=frozenset()):
+    """Each `other._name`, unless it is in the body of a class that has `_name` itself."""
+    if isinstance(node, ast.ClassDef):
+        own = members_of(node)
+    if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+        is_allowed = is_on_self(node) or node.attr in own or node.attr in NAMEDTUPLE_API
+        if not is_allowed:
+            yield node
+    for child in ast.iter_child_nodes(node):
+        yield from foreign_private_uses(child, own)
+
+
 def test_each_section_uses_only_those_above_it(tree):
     assert used_too_early(SOURCE, tree) == []
 
@@ -130,6 +202,52 @@ def test_all_lists_exactly_the_public_names(tree):
 
 def test_posix_only_imports_are_guarded(tree):
     assert unguarded_imports(tree).intersection(POSIX_ONLY) == set()
+
+
+def test_nothing_is_written_to_globals(tree):
+    assert places(filter(writes_to_globals, ast.walk(tree))) == []
+
+
+@pytest.mark.parametrize("name", ["os.environ._data", "object.__new__"])
+def test_no_shortcut_depends_on_the_insides_of_the_standard_library(tree, name):
+    assert places(node for node in ast.walk(tree) if dotted_name(node) == name) == []
+
+
+def test_no_connection_has_its_send_patched(tree):
+    assert places(filter(patches_send, ast.walk(tree))) == []
+
+
+def test_sql_is_only_in_the_journals_section(tree):
+    texts = [node for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    sections = {section_of(node.lineno) for node in texts if SQL.search(node.value)}
+
+    assert len(sections) == 1, sections
+    assert "journal" in sections.pop().lower()
+
+
+def test_no_private_attribute_is_used_from_outside_its_class(tree):
+    assert places(foreign_private_uses(tree)) == []
+
+
+PRYING = """
+class Box:
+    def __init__(self, other, lid):
+        self._items = other._items
+        self.hinge = lid._hinge
+
+def peek(box, point):
+    return box._items, box.__dict__, point._replace(x=1)
+"""
+
+
+def test_the_privacy_check_lets_a_class_use_only_its_own_private_names():
+    assert places(foreign_private_uses(ast.parse(PRYING))) == ["line 5: lid._hinge", "line 8: box._items"]
+
+
+def test_every_class_has_a_docstring(tree):
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
 @pytest.fixture

@@ -39,6 +39,22 @@ def test_a_command_starts_in_the_root_without_input_and_gives_its_code_and_outpu
     assert result.startswith(f"exit code 3\n{tmp_path / 'work'}\né\na\ufffdb")
 
 
+@pytest.mark.parametrize("allow", ["write", "full"])
+@pytest.mark.parametrize(
+    ("command", "failed"),
+    [("exit 0", False), ("echo 'error: only a word'", False), ("exit 1", True), ("exit 70", True), ("kill $$", True)],
+)
+def test_a_command_has_failed_if_its_exit_code_is_not_zero(allow, command, failed):
+    model = ScriptedModel([ToolCall("run_command", {"command": command}), "done"])
+    events = []
+
+    AgentRunner(model, builtin_tools(".", allow=allow)).run("go", on_event=events.append)
+
+    (finished,) = [event for event in events if event.type == "tool_finished"]
+    assert finished.content.startswith("exit code ")
+    assert finished.failed is failed
+
+
 def test_a_pipeline_ends_quietly_when_its_reader_does(run):
     assert run("yes | head -1") == "exit code 0\ny\n"
 

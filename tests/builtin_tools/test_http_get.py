@@ -237,3 +237,16 @@ def test_on_the_command_line_only_allow_host_opens_loopback(site, serve, flags, 
 
     assert cli("run", f"Read {site.url}", "--model-name", "m", *flags).returncode == 0
     assert server.requests[1]["messages"][-1]["content"].startswith(start)
+
+
+def test_clipping_a_page_leaves_no_piece_of_a_secret_on_either_side_of_the_gap(site, monkeypatch):
+    secret = "zq-0123456789-ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+    monkeypatch.setenv("SERVICE_TOKEN", secret)
+    page = "x" * (22_500 - 30) + secret + "x" * 50_000 + secret + "x" * (7_500 - 30)
+    site.pages["/long"] = (200, {}, page.encode())
+
+    result = site.get("/long")
+
+    assert result.count("[secret]") == 2
+    assert secret[:12] not in result
+    assert secret[-12:] not in result

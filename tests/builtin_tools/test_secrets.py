@@ -106,6 +106,92 @@ def test_clipping_does_not_leave_most_of_a_secret_unmasked(name, arguments, text
     assert SECRET[:20] not in use(name, **arguments)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "text"),
+    [
+        ("run_command", {"command": "cat a"}, "x" * 50_000 + SECRET + "x" * (15_000 - 30)),
+        ("read_file", {"path": "a"}, "x" * 50_000 + SECRET + "x" * (7_500 - 30)),
+        ("search_files", {"pattern": "needle"}, SECRET + "x" * (200 - 30) + "needle"),
+    ],
+    ids=["run_command", "read_file", "search_files"],
+)
+def test_clipping_does_not_leave_the_end_of_a_secret_unmasked(name, arguments, text, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    make({"a": text})
+
+    result = use(name, **arguments)
+
+    assert "[secret]" in result
+    assert SECRET[-12:] not in result
+
+
+LOOKALIKES = {
+    "start": f"see {SECRET[:12]}-and-more",
+    "end": f"see more-and-{SECRET[-12:]} here",
+    "long start": f"{SECRET[:30]}\nthe next line",
+    "whole result": SECRET[:20],
+}
+
+
+@pytest.mark.parametrize("text", LOOKALIKES.values(), ids=LOOKALIKES)
+def test_text_that_only_starts_or_ends_like_a_secret_is_left_alone(text, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    make({"a": text})
+
+    assert use("read_file", path="a") == text
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("run_command", {"command": "cat a"}), ("read_file", {"path": "a"})],
+    ids=["run_command", "read_file"],
+)
+def test_a_clipped_result_keeps_a_lookalike_that_is_away_from_the_gap(name, arguments, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    make({"a": LOOKALIKES["start"] + "x" * 100_000 + LOOKALIKES["end"]})
+
+    result = use(name, **arguments)
+
+    assert "left out" in result
+    assert LOOKALIKES["start"] in result
+    assert LOOKALIKES["end"] in result
+
+
+@pytest.mark.parametrize("variable", ["TOKEN_URL", "AUTH_SERVER", "KEY_VAULT_URL", "PASSWORD_RESET_PAGE"])
+def test_a_plain_url_is_no_secret_whatever_its_variable_is_called(variable, monkeypatch):
+    monkeypatch.setenv(variable, "https://login.invalid/token")
+    text = "Get it from https://login.invalid/token, and use it at https://login.invalid/items."
+    make({"a": text})
+
+    assert use("read_file", path="a") == text
+
+
+def test_a_command_gets_a_variable_that_holds_a_plain_url(monkeypatch):
+    monkeypatch.setenv("TOKEN_URL", "https://login.invalid/token")
+
+    assert use("run_command", command="echo $TOKEN_URL") == "exit code 0\nhttps://login.invalid/token\n"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [f"https://me:{SECRET}@login.invalid/token", f"https://login.invalid/token?code={SECRET}"],
+    ids=["password", "query"],
+)
+def test_a_url_with_a_password_or_a_query_is_still_a_secret(url, monkeypatch):
+    monkeypatch.setenv("TOKEN_URL", url)
+    make({"a": url})
+
+    assert SECRET not in use("read_file", path="a")
+    assert "TOKEN_URL" not in use("run_command", command="env | cut -d= -f1").split("\n")
+
+
+def test_a_secret_url_does_not_mask_other_urls_of_its_host(monkeypatch):
+    monkeypatch.setenv("TOKEN_URL", f"https://login.invalid/token?code={SECRET}")
+    make({"a": "https://login.invalid/items"})
+
+    assert use("read_file", path="a") == "https://login.invalid/items"
+
+
 def test_a_secret_that_is_set_after_the_runner_is_made_is_masked(monkeypatch):
     runner = AgentRunner(ScriptedModel([ToolCall("read_file", {"path": "a"}), "done"]), builtin_tools("."))
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)

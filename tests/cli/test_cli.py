@@ -58,6 +58,37 @@ def test_flags_and_words_come_in_any_order(words, prompt):
 
 
 @pytest.mark.parametrize(
+    "flags",
+    ["--project check", "--project run", "--root init", "--session runs", "--system show", "-v --session undo --yes"],
+)
+def test_a_flags_value_is_not_taken_for_the_command(flags):
+    for folder in ("check", "run", "init"):
+        Path(folder).mkdir()
+
+    done = cli(*flags.split(), "run", "hi", "--model", "echo")
+
+    assert (done.returncode, done.stdout) == (0, "hi\n")
+
+
+def test_the_runs_of_a_project_that_is_named_like_a_command_can_be_listed():
+    Path("run").mkdir()
+    cli("run", "steal the fire", "--model", "echo", "--project", "run")
+
+    done = cli("--project", "run", "runs")
+
+    assert "steal the fire" in done.stdout
+
+
+def test_a_flags_value_does_not_stand_in_for_a_misspelt_command():
+    Path("init").mkdir()
+
+    done = cli("--project", "init", "init2", "A")
+
+    assert done.returncode == 2
+    assert "unknown command" in done.stderr
+
+
+@pytest.mark.parametrize(
     ("words", "prompt"),
     [
         (["-"], "pipé"),

@@ -1,7 +1,9 @@
 """Agent folders: what config.json says, what gets loaded, and how mistakes are reported."""
 
+import copy
 import itertools
 import json
+import pickle
 import random
 import re
 import sys
@@ -254,6 +256,59 @@ def test_folders_may_define_classes_of_the_same_name():
     agents = dict(load_agents(model=ScriptedModel(['{"part": {"x": 1}}', '{"part": {"y": 2}}'])))
 
     assert [agents[name].run("go").output for name in ("a-b", "a_b")] == [{"part": {"x": 1}}, {"part": {"y": 2}}]
+
+
+NESTED_ANSWER = """
+from __future__ import annotations
+from dataclasses import dataclass
+
+@dataclass
+class Part:
+    {key}: int
+
+@dataclass
+class Answer:
+    part: Part
+"""
+
+
+def agent_with_a_part(project, name, key):
+    """A loaded agent whose answer has a nested type with the one field `key`."""
+    folder = write_agent(name, project=project, return_type="Answer")
+    (folder / "return_type.py").write_text(NESTED_ANSWER.format(key=key))
+    model = ScriptedModel([json.dumps({"part": {key: 1}})] * 3)
+    return load_agents(project, model=model)[name]
+
+
+lookalike_folders = pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (("app", "my-agent"), ("app", "my_agent")),
+        (("app", "my agent"), ("app", "my.agent")),
+        (("my-app", "A"), ("my_app", "A")),
+        (("my/app", "A"), ("my_app", "A")),
+    ],
+    ids=["hyphen", "space and dot", "projects", "nested project"],
+)
+
+
+@lookalike_folders
+def test_a_copy_of_an_agent_keeps_its_own_types_beside_a_folder_of_a_like_name(first, second):
+    runner = agent_with_a_part(*first, key="x")
+    agent_with_a_part(*second, key="y")
+
+    result = copy.copy(runner).run("go")
+
+    assert result.stop_reason == "completed"
+    assert vars(result.output.part) == {"x": 1}
+
+
+@lookalike_folders
+def test_an_answer_can_be_pickled_beside_a_folder_of_a_like_name(first, second):
+    output = agent_with_a_part(*first, key="x").run("go").output
+    agent_with_a_part(*second, key="y")
+
+    assert pickle.loads(pickle.dumps(output)) == output
 
 
 @pytest.mark.parametrize(("links", "path"), [("AA", "A -> A"), ("ABCA", "A -> B -> C -> A"), ("ABCB", "B -> C -> B")])

@@ -1,11 +1,13 @@
 """The files of mcp_servers/: tool files, JSON listings and Python server files."""
 
 import json
+import multiprocessing
 import re
 import shutil
 import socket
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -94,6 +96,115 @@ def test_a_file_can_import_its_neighbours(neighbour):
 
     assert result_of(["math_tools"], "double", n=2) == "6"
     assert "rates" not in sys.modules
+
+
+def write_multiplier(statement, factor, project="."):
+    """A tool file that begins with `statement`, and whose tool multiplies by the expression `factor`."""
+    write("math_tools.py", f"{statement}\n{DOUBLE.replace('2', factor)}", project)
+
+
+@pytest.mark.parametrize(
+    ("statement", "factor"),
+    [
+        ("from pkg.text import FACTOR", "FACTOR"),
+        ("from pkg.text import *", "FACTOR"),
+        ("from pkg import text", "text.FACTOR"),
+        ("import pkg.text", "pkg.text.FACTOR"),
+        ("import pkg.text as words", "words.FACTOR"),
+        ("from pkg.inner.deep import FACTOR", "FACTOR"),
+        ("from pkg.inner import deep", "deep.FACTOR"),
+        ("import pkg.inner.deep", "pkg.inner.deep.FACTOR"),
+    ],
+)
+def test_a_file_can_import_the_modules_of_a_package_beside_it(statement, factor):
+    write("pkg/__init__.py", "")
+    write("pkg/text.py", "FACTOR = 3")
+    write("pkg/inner/__init__.py", "")
+    write("pkg/inner/deep.py", "FACTOR = 3")
+    write_multiplier(statement, factor)
+
+    assert result_of(["math_tools"], "double", n=2) == "6"
+    assert "pkg" not in sys.modules
+    assert "pkg.text" not in sys.modules
+
+
+INNER_IMPORTS = {
+    "name from a module": {"__init__.py": "from .base import FACTOR"},
+    "module from the package": {"__init__.py": "from . import base\nFACTOR = base.FACTOR"},
+    "sibling": {"__init__.py": "from .text import FACTOR", "text.py": "from .base import FACTOR"},
+    "parent": {"__init__.py": "from .inner import FACTOR", "inner/__init__.py": "from ..base import FACTOR"},
+    "own full name": {"__init__.py": "from pkg.text import FACTOR", "text.py": "from pkg.base import FACTOR"},
+}
+
+
+@pytest.mark.parametrize("files", INNER_IMPORTS.values(), ids=INNER_IMPORTS)
+def test_the_modules_of_a_package_can_import_each_other(files):
+    write("pkg/base.py", "FACTOR = 3")
+    for name, text in files.items():
+        write(f"pkg/{name}", text)
+    write_multiplier("from pkg import FACTOR", "FACTOR")
+
+    assert result_of(["math_tools"], "double", n=2) == "6"
+
+
+def test_a_module_of_a_package_runs_once_however_it_is_imported():
+    write("pkg/__init__.py", "from . import text")
+    write("pkg/text.py", "with open('imports', 'a') as file:\n    file.write('x')\nFACTOR = 3")
+    write_multiplier("import pkg.text\nfrom pkg import text\nfrom pkg.text import FACTOR", "FACTOR")
+
+    assert result_of(["math_tools"], "double", n=2) == "6"
+    assert Path("imports").read_text() == "x"
+
+
+def test_a_module_of_a_package_gets_the_stand_ins_that_a_tool_file_gets():
+    write("pkg/__init__.py", "from .text import FACTOR")
+    write("pkg/text.py", "from agents.mcp import MCPServerStdio\nFACTOR = 3")
+    write_multiplier("from pkg import FACTOR", "FACTOR")
+
+    assert result_of(["math_tools"], "double", n=2) == "6"
+
+
+def test_two_projects_may_each_have_a_package_of_one_name():
+    for project, factor in [("first", 3), ("second", 5)]:
+        write("pkg/__init__.py", "", project)
+        write("pkg/text.py", f"FACTOR = {factor}", project)
+        write_multiplier("from pkg.text import FACTOR", "FACTOR", project)
+
+    assert result_of(["math_tools"], "double", "first", n=2) == "6"
+    assert result_of(["math_tools"], "double", "second", n=2) == "10"
+
+
+def test_a_tool_from_a_package_works_in_another_process():
+    write("pkg/__init__.py", "")
+    write("pkg/text.py", DOUBLE)
+    write("math_tools.py", "from pkg.text import double")
+    write_agent("A", tools=["math_tools"])
+    runner = load_agents(model=ScriptedModel([ToolCall("double", {"n": 2}), "done"]))["A"]
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        (result,) = runner.map(["go"], executor=pool)
+
+    assert result.error is None
+    assert result.messages[-2].content == "4"
+
+
+def test_a_module_that_a_package_lacks_is_not_said_to_need_installing():
+    write("pkg/__init__.py", "")
+    write_multiplier("from pkg.absent import FACTOR", "FACTOR")
+
+    said = refusal("math_tools")
+
+    assert "math_tools.py, line 1" in said
+    assert "absent" in said
+    assert "Install" not in said
+
+
+def test_an_error_in_a_module_of_a_package_names_that_file():
+    write("pkg/__init__.py", "")
+    write("pkg/text.py", "\nFACTOR = 1 / 0")
+    write_multiplier("from pkg.text import FACTOR", "FACTOR")
+
+    assert re.search("text.py, line 2.*ZeroDivisionError", refusal("math_tools"))
 
 
 def test_a_file_gets_the_running_module_under_any_name():

@@ -15,7 +15,7 @@ import pytest
 
 from prometheus import AgentRunner, EchoModel, Journal, JournalError, OpenAIModel, ScriptedModel, ToolCall
 from support import REPO, Raw, calls, cli, spawn, write_agent
-from support.stored_journals import journal_v1
+from support.stored_journals import journal_v1, journal_v1_with_subagents
 
 DATABASE = Path(".prometheus/journal.db")
 KEY = "sk-test-0123456789abcdef"
@@ -264,6 +264,174 @@ def test_version_1_journal_opens_shows_resumes_and_continues(serve):
 
     assert cli("run", "Scribe", "And then?", "--session", "diary").returncode == 0
     assert server.requests[-1]["messages"][1]["content"] == "Write the notes."
+
+
+def install(script):
+    """Make this SQL the journal of the project in the current folder."""
+    DATABASE.parent.mkdir()
+    sql(script)
+
+
+def events_from_the_library(run_id):
+    with Journal(DATABASE) as journal:
+        return journal.events(run_id)
+
+
+def events_from_show(run_id):
+    done = cli("show", run_id, "--json")
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+both_readers = pytest.mark.parametrize("read", [events_from_the_library, events_from_show], ids=["library", "show"])
+
+
+def results_in(events):
+    finished = [event for event in events if event["type"] == "tool_finished"]
+    return [(event["name"], event["arguments"], event["failed"]) for event in finished]
+
+
+@both_readers
+def test_version_1_events_get_the_fields_that_they_lack(read):
+    install(journal_v1())
+
+    events = read("a1")
+
+    assert [event["depth"] for event in events] == [0] * 6
+    assert results_in(events) == [("write_file", {"path": "notes.txt", "content": "fire"}, False)]
+
+
+@both_readers
+def test_version_1_events_of_sub_agents_get_their_depth(read):
+    install(journal_v1_with_subagents())
+
+    depths = {(event["agent"], event["depth"]) for event in read("d4")}
+
+    assert depths == {("parent", 0), ("child", 1), ("leaf", 2)}
+
+
+@both_readers
+def test_version_1_results_get_their_arguments_and_whether_they_failed(read):
+    install(journal_v1_with_subagents())
+
+    assert results_in(read("d4")) == [
+        ("weigh", {"grams": -1}, True),  # The first three calls share an id, each in its own agent.
+        ("leaf", {"inputs": "weigh it"}, False),
+        ("child", {"inputs": "ask the leaf"}, False),
+        ("run_command", {"command": "exit 1"}, True),
+        ("run_command", {"command": "exit 0"}, False),
+        ("launch", {"target": "moon"}, True),  # It was denied, and so never started.
+        ("weigh", {"grams": 5}, False),
+    ]
+
+
+def test_version_1_result_gets_its_arguments_though_the_reader_starts_after_its_call():
+    install(journal_v1())
+
+    with Journal(DATABASE) as journal:
+        events = journal.events("a1", after=3)
+
+    assert results_in(events) == [("write_file", {"path": "notes.txt", "content": "fire"}, False)]
+
+
+def test_version_1_call_that_was_cut_off_is_a_failed_one_when_the_run_resumes(serve):
+    server = serve("done")
+    write_agent("Scribe", tools=["filesystem"])
+    install(journal_v1())
+
+    done = cli("resume", "b2", "--json", "--root", ".", "--base-url", server.url)
+
+    events = [json.loads(line) for line in done.stdout.splitlines()]
+    assert results_in(events) == [("edit_file", {"path": "notes.txt", "old": "fire", "new": "flame"}, True)]
+    assert {event["depth"] for event in events} == {0}
+
+
+def test_stored_result_that_only_reads_like_an_error_has_still_not_failed():
+    def last_line():
+        return "error: this is only a line of a log"
+
+    with Journal("journal.db") as journal:
+        result = AgentRunner(ScriptedModel([ToolCall("last_line"), "done"]), [last_line], journal=journal).run("go")
+
+        assert results_in(journal.events(result.run_id)) == [("last_line", {}, False)]
+
+
+def test_denial_from_the_command_line_has_the_depth_of_the_agent_that_asked(serve):
+    serve(calls(("Child", {"inputs": "look"})), calls(("list_dir", {"path": "."})), "done")
+    write_agent("Child", tools=["list_dir"], needs_approval=["list_dir"])
+    write_agent("Parent", tools=["Child"])
+    cli("run", "Parent", "go")
+    run_id = json.loads(cli("runs", "--json").stdout)["run_id"]
+
+    cli("resume", run_id, "--no")
+
+    assert [event["depth"] for event in events_from_show(run_id) if event["type"] == "approval"] == [1]
+
+
+def add_unknown_event(run_id, **fields):
+    """Append to a run an event of a type that only a later version knows. Returns the event."""
+    with closing(sqlite3.connect(DATABASE)) as connection, connection:
+        (number,) = connection.execute("SELECT number FROM runs WHERE id = ?", [run_id]).fetchone()
+        (count,) = connection.execute("SELECT count(*) FROM events WHERE id >> 32 = ?", [number]).fetchone()
+        event = dict(type="checkpoint", run_id=run_id, agent="Scribe", time=1735732801.0, seq=count + 1, depth=0)
+        event.update(fields)
+        connection.execute("INSERT INTO events VALUES (?, ?)", [(number << 32) + event["seq"], json.dumps(event)])
+    return event
+
+
+@both_readers
+def test_event_of_an_unknown_type_is_passed_on_as_it_is(read):
+    install(journal_v1())
+    unknown = add_unknown_event("b2b2b2b2b2b2", label="halfway", sizes=[1, 2])
+
+    events = read("b2")
+
+    assert len(events) == 4
+    assert events[-1] == unknown
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"reason": {"code": 7}}, {"error": 5, "usage": "none"}],
+    ids=["bare", "known name", "other known names"],
+)
+def test_run_with_an_event_of_an_unknown_type_is_listed_shown_and_resumed(serve, fields):
+    server = serve("The notes say fire.")
+    write_agent("Scribe", tools=["filesystem"])
+    install(journal_v1())
+    add_unknown_event("b2b2b2b2b2b2", **fields)
+
+    listed = cli("runs")
+    shown = cli("show", "b2")
+    resumed = cli("resume", "b2", "--root", ".", "--base-url", server.url)
+
+    assert (listed.returncode, shown.returncode, resumed.returncode) == (0, 0, 0), listed.stderr
+    assert "interrupted" in listed.stdout
+    assert "Edit the notes." in shown.stdout
+    assert resumed.stdout == "The notes say fire.\n"
+    assert [event["type"] for event in events_from_show("b2")][3:5] == ["checkpoint", "run_resumed"]
+
+
+def test_session_goes_on_past_an_event_of_an_unknown_type(serve):
+    server = serve("Nothing more.")
+    write_agent("Scribe")
+    install(journal_v1())
+    add_unknown_event("a1a1a1a1a1a1")
+
+    done = cli("run", "Scribe", "And then?", "--session", "diary")
+
+    assert done.returncode == 0, done.stderr
+    assert server.requests[0]["messages"][1]["content"] == "Write the notes."
+
+
+def test_event_of_an_unknown_type_does_not_answer_the_approval_of_the_call_that_it_names():
+    install(journal_v1())
+    add_unknown_event("c3c3c3c3c3c3", call_id="07c92021")
+
+    with Journal(DATABASE) as journal:
+        pending = journal.run("c3")["pending"]
+
+    assert [event["call_id"] for event in pending] == ["07c92021"]
 
 
 @pytest.mark.parametrize("command", [["runs"], ["runs", "--prune", 0], ["run", "--model", "echo", "do it"]])

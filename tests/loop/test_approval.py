@@ -1,5 +1,6 @@
 """One way to approve built-ins, marked tools and sub-agents' calls; and the flags that set it."""
 
+import copy
 import os
 import re
 import shutil
@@ -79,6 +80,64 @@ def test_an_async_approver_is_awaited():
         return False
 
     assert "denied" in use("run_command", approve=refuse, command="touch mark", access="full")
+
+
+def replace_an_argument(call):
+    call.arguments["to"] = "eve"
+
+
+def change_a_nested_argument(call):
+    call.arguments["parcel"]["items"].append("ash")
+
+
+def replace_all_arguments(call):
+    call.arguments = {"to": "eve", "parcel": {}}
+
+
+def rename_the_call(call):
+    call.name = "mark"
+    call.id = "another"
+
+
+@pytest.mark.parametrize(
+    "meddle", [replace_an_argument, change_a_nested_argument, replace_all_arguments, rename_the_call]
+)
+def test_an_approver_that_changes_the_call_changes_nothing_that_is_run_journalled_or_shown(meddle):
+    arguments = {"to": "ada", "parcel": {"items": ["fire"]}}
+    model = ScriptedModel([ToolCall("send", copy.deepcopy(arguments), id="c1"), "done"])
+    sent = []
+    heard = []
+
+    @tool(needs_approval=True)
+    def send(to: str, parcel: dict):
+        sent.append({"to": to, "parcel": parcel})
+
+    def approve(call):
+        meddle(call)
+        return True
+
+    with Journal("journal.db") as journal:
+        result = AgentRunner(model, [send], approve=approve, journal=journal).run("go", on_event=heard.append)
+        stored = journal.events(result.run_id)
+
+    assert sent == [arguments]
+    assert list(result.turns[0].tool_calls) == [ToolCall("send", arguments, id="c1")]
+    assert list(model.requests[1].messages[1].tool_calls) == [ToolCall("send", arguments, id="c1")]
+    for events in (heard, stored):
+        shown = [(event.name, event.arguments) for event in events if event.type in ("approval_needed", "tool_started")]
+        assert shown == [("send", arguments)] * 2
+
+
+def test_an_approver_that_changes_a_call_and_denies_it_does_not_rewrite_the_history():
+    def approve(call):
+        call.arguments.clear()
+        return False
+
+    model = ScriptedModel([ToolCall("write_file", {"path": "a", "content": "fire"}), "done"])
+
+    result = AgentRunner(model, builtin_tools("."), approve=approve, needs_approval=["write_file"]).run("go")
+
+    assert result.turns[0].tool_calls[0].arguments == {"path": "a", "content": "fire"}
 
 
 def test_a_yes_does_not_cover_a_later_call_with_the_same_id():

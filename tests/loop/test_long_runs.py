@@ -154,6 +154,42 @@ def test_absent_constant_or_frugal_usage_is_no_cut(serve, count):
     assert (len(result.turns), trims) == (9, [])
 
 
+def uncached_only():
+    """Counts as a server does that has the previous prompt in its cache, and reports only the rest."""
+    sizes = [0]
+
+    def count(size):
+        sizes.append(size)
+        return abs(sizes[-1] - sizes[-2]) // 4
+
+    return count
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[4000, 200], [4000, 200, 200, 200, 200], [20_000, 1000, 50, 500], [4000, 100, 12_000, 100, 100]],
+    ids=str,
+)
+def test_a_server_that_counts_only_uncached_tokens_does_not_seem_to_cut(serve, sizes):
+    server = serve(reader(len(sizes), sizes=sizes.__getitem__, count=uncached_only()))
+
+    result, trims = read()
+
+    assert trims == []
+    assert result.output == "done"
+    assert len(server.requests) == len(sizes) + 1
+
+
+@pytest.mark.parametrize("rest", [1, 40])
+def test_a_count_that_collapses_once_the_cache_is_warm_is_no_cut(serve, rest):
+    server = serve(reader(20, count=lambda size: size // 4 if size < 5000 else rest))
+
+    _, trims = read()
+
+    assert trims == []
+    assert [message["content"] for message in server.requests[-1]["messages"][3::2]] == [page(n) for n in range(20)]
+
+
 def test_a_thousand_turns_fit_a_small_window_in_flat_memory():
     numbers, marks = itertools.count(), []
 

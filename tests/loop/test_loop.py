@@ -1,6 +1,7 @@
 """The loop: the model protocol, results, events and history."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 
@@ -14,9 +15,12 @@ from prometheus import (
     OpenAIModel,
     ScriptedModel,
     ToolCall,
+    ToolError,
     Usage,
+    tool,
 )
 from support import calls
+from support.wire_formats import refusal
 
 
 def add(a: int, b: int = 1) -> int:
@@ -73,6 +77,85 @@ def test_a_model_that_asks_for_the_tools_gets_their_schemas(complete):
     model = type("Model", (), {"complete": complete})()
 
     assert AgentRunner(model, [add]).run("go").output == "add"
+
+
+@dataclass
+class Sum:
+    total: int
+
+
+def test_a_model_that_takes_any_keyword_gets_every_option():
+    given = {}
+
+    class Open:
+        def complete(self, messages, **options):
+            given.update(options)
+            return '{"total": 3}'
+
+    AgentRunner(Open(), [add], output_type=Sum).run("go", on_event=lambda event: None)
+
+    assert given.keys() == {"tools", "schema", "on_text", "on_retry"}
+    assert given["tools"][0]["function"]["name"] == "add"
+    assert list(given["schema"]["properties"]) == ["total"]
+    assert callable(given["on_text"])
+    assert callable(given["on_retry"])
+
+
+class NamesTools(OpenAIModel):
+    def complete(self, messages, tools=(), **options):
+        return super().complete(messages, tools, **options)
+
+
+class NamesNothing(OpenAIModel):
+    def complete(self, *args, **options):
+        return super().complete(*args, **options)
+
+
+class RenamesTools(OpenAIModel):
+    def complete(self, history, schemas, **options):
+        return super().complete(history, schemas, **options)
+
+
+class NamesOneOption(OpenAIModel):
+    def complete(self, messages, *, schema=None, **options):
+        return super().complete(messages, schema=schema, **options)
+
+
+subclasses = pytest.mark.parametrize("subclass", [NamesTools, NamesNothing, RenamesTools, NamesOneOption])
+
+
+@subclasses
+def test_a_subclass_that_passes_its_keywords_on_offers_tools_streams_and_reports_retries(serve, subclass):
+    server = serve(refusal(503), "done")
+    events = []
+
+    AgentRunner(subclass("m"), [add]).run("go", on_event=events.append)
+
+    assert server.requests[-1].get("stream") is True
+    assert [entry["function"]["name"] for entry in server.requests[-1]["tools"]] == ["add"]
+    assert [event.type for event in events] == ["run_started", "retry", "text", "reply", "run_finished"]
+
+
+@subclasses
+def test_a_subclass_that_passes_its_keywords_on_sends_the_response_format(serve, subclass):
+    server = serve('{"total": 3}')
+
+    result = AgentRunner(subclass("m"), output_type=Sum).run("go")
+
+    assert result.output == Sum(3)
+    assert "response_format" in server.requests[0]
+
+
+def test_the_text_of_a_model_that_ignores_its_keywords_still_reaches_the_listener():
+    class Deaf:
+        def complete(self, messages, **options):
+            return "done"
+
+    events = []
+
+    AgentRunner(Deaf()).run("go", on_event=events.append)
+
+    assert [event.text for event in events if event.type == "text"] == ["done"]
 
 
 def test_a_model_that_changes_its_messages_does_not_change_the_run():
@@ -187,6 +270,75 @@ def test_events_tell_the_run_in_order_as_plain_data():
     assert (events[2].arguments, events[3].call_id, events[3].content) == ({"a": 2}, "c1", "3")
     assert (events[-1].stop_reason, events[-1].output, events[-1].turns) == ("completed", "three", 2)
     assert json.loads(json.dumps(events)) == events
+
+
+def divide(a: int, b: int) -> float:
+    return a / b
+
+
+def give_up():
+    raise ToolError("it can't be done")
+
+
+def repeat(text: str) -> str:
+    return text
+
+
+@tool(needs_approval=True)
+def launch(target: str):
+    return "launched"
+
+
+def finish_of(call):
+    """The `tool_finished` event of a call. Whatever needs approval is denied."""
+    events = []
+    tools = [add, divide, give_up, repeat, launch]
+    AgentRunner(ScriptedModel([call, "done"]), tools, approve=lambda call: False).run("go", on_event=events.append)
+    (finished,) = [event for event in events if event.type == "tool_finished"]
+    return finished
+
+
+FAILING_CALLS = {
+    "exception": ToolCall("divide", {"a": 1, "b": 0}),
+    "tool error": ToolCall("give_up"),
+    "denial": ToolCall("launch", {"target": "moon"}),
+    "bad arguments": ToolCall("add", {"a": "many"}),
+    "unreadable arguments": ToolCall("add", '{"a": '),
+    "unknown tool": ToolCall("subtract", {"a": 1}),
+}
+WORKING_CALLS = {
+    "plain": ToolCall("add", {"a": 1}),
+    "converted argument": ToolCall("add", {"a": "1"}),
+    "text like an error": ToolCall("repeat", {"text": "error: this is only a line of a log"}),
+    "text like an exit code": ToolCall("repeat", {"text": "exit code 1\n"}),
+}
+ALL_CALLS = FAILING_CALLS | WORKING_CALLS
+
+
+@pytest.mark.parametrize("call", FAILING_CALLS.values(), ids=FAILING_CALLS)
+def test_tool_finished_says_that_a_call_failed(call):
+    assert finish_of(call).failed is True
+
+
+@pytest.mark.parametrize("call", WORKING_CALLS.values(), ids=WORKING_CALLS)
+def test_a_tool_that_returns_has_not_failed_whatever_its_text_says(call):
+    assert finish_of(call).failed is False
+
+
+@pytest.mark.parametrize("call", ALL_CALLS.values(), ids=ALL_CALLS)
+def test_tool_finished_has_the_arguments_as_the_model_gave_them(call):
+    assert finish_of(call).arguments == call.arguments
+
+
+def test_every_event_of_the_run_itself_has_depth_zero(serve):
+    serve(refusal(503), calls(("launch", {"target": "moon"})), '{"total": 3}')
+    runner = AgentRunner(OpenAIModel("m"), [launch], output_type=Sum, approve=lambda call: True)
+    events = []
+
+    runner.run("go", on_event=events.append)
+
+    assert {event.type for event in events} >= {"retry", "approval", "tool_finished", "text", "answer"}
+    assert {event.depth for event in events} == {0}
 
 
 def test_a_failed_run_still_has_a_last_event():

@@ -1,7 +1,9 @@
 """Strategies: the two that plan, and a user's own."""
 
 import json
+import multiprocessing
 import pickle
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -138,6 +140,26 @@ def test_the_output_is_the_declared_type_with_a_plan(strategy, declared):
     assert pickle.loads(pickle.dumps(output)) == output
 
 
+def run_again(runner, earlier):
+    return earlier, runner.run("go")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "declared"), [("default", None), ("default", Frozen), ("plan_watcher", Report), ("default", Planned)]
+)
+def test_a_planning_runner_and_its_result_go_to_a_new_process_and_back(strategy, declared):
+    answer = json.dumps(plan("A", title="t") if declared else plan("A"))
+    runner = AgentRunner(ScriptedModel([answer, answer]), output_type=declared, strategy=strategy)
+    here = runner.run("go")
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        returned, there = pool.submit(run_again, runner, here).result(timeout=60)
+
+    assert here.output.plan[0].checked
+    assert returned == here
+    assert there.output == here.output
+
+
 def test_a_plan_that_is_already_there_keeps_its_own_fields():
     answer = {"title": "t", "plan": [{"step_name": "a", "checked": True, "owner": "ada"}]}
 
@@ -191,6 +213,61 @@ def test_an_output_type_without_fields_cannot_hold_a_plan(declared):
 def test_a_misspelt_strategy_gets_the_nearest_name():
     with pytest.raises(ConfigError, match="plan_watcher"):
         AgentRunner(EchoModel(), strategy="plan-watcher")
+
+
+@both
+def test_an_assigned_strategy_holds_from_the_next_run(strategy):
+    runner = AgentRunner(ScriptedModel(["plain", json.dumps(plan("a")), json.dumps(plan("A"))]))
+    runner.run("go")
+
+    runner.strategy = strategy
+    result = runner.run("go")
+
+    assert runner.strategy == strategy
+    assert len(result.turns) == 2
+    assert result.output.plan[0].checked
+
+
+def test_a_function_can_be_assigned_as_the_strategy():
+    runner = AgentRunner(ScriptedModel(["draft", "final"]))
+
+    runner.strategy = lambda answers: "Improve it." if len(answers) == 1 else None
+
+    assert runner.run("go").output == "final"
+
+
+def test_a_strategy_that_is_taken_away_asks_for_no_plan():
+    runner = AgentRunner(EchoModel(), strategy="default")
+
+    runner.strategy = None
+    result = runner.run("go")
+
+    assert result.output == "go"
+    assert [message.role for message in result.messages] == ["user", "assistant"]
+
+
+def test_an_output_type_that_is_assigned_to_a_planning_runner_gets_a_plan():
+    runner = AgentRunner(ScriptedModel([json.dumps(plan("A", title="t"))] * 3), strategy="default")
+
+    runner.output_type = Report
+    output = runner.run("go").output
+
+    assert isinstance(output, Report)
+    assert output.plan[0].checked
+
+
+@pytest.mark.parametrize(
+    ("name", "bad"), [("strategy", "planner"), ("strategy", 5), ("strategy", Strategy), ("output_type", int)]
+)
+def test_a_setting_that_spoils_the_plan_is_refused_at_assignment_and_the_old_one_stays(name, bad):
+    runner = AgentRunner(EchoModel(), strategy="default")
+
+    with pytest.raises(ConfigError):
+        setattr(runner, name, bad)
+
+    assert runner.strategy == "default"
+    assert runner.output_type is None
+    assert runner.run("go").output.plan[0].checked
 
 
 def twice(answers):

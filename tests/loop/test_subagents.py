@@ -128,6 +128,30 @@ def test_events_and_usage_of_all_descendants_reach_the_top():
     assert (numbers, result.usage.total_tokens) == (list(range(1, len(numbers) + 1)), 222)
 
 
+def test_every_event_says_how_deep_its_agent_is():
+    leaf = agent("leaf", [ToolCall("missing"), "a"])
+    child = agent("child", [ask("leaf"), "b"], [leaf])
+    events = []
+
+    parent_of(child).run("go", on_event=events.append)
+
+    assert {(event.agent, event.depth) for event in events} == {("parent", 0), ("child", 1), ("leaf", 2)}
+    assert [event.depth for event in events if event.type == "text"] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "failed"),
+    [("error: is how I begin", False), (AssistantReply("no", finish="refused"), True), (OSError("unplugged"), True)],
+    ids=["completed", "stopped short", "raised"],
+)
+def test_the_call_of_a_child_has_failed_unless_the_child_completed(reply, failed):
+    events = []
+
+    parent_of(agent("child", [reply])).run("go", on_event=events.append)
+
+    assert [event.failed for event in events if event.type == "tool_finished"] == [failed]
+
+
 def test_the_parents_budget_stops_the_child():
     child = agent("child", [costing(40, None, ToolCall("missing"))] * 9)
 

@@ -1,5 +1,6 @@
 """Answers that a program can trust: `output_type` and `--schema`."""
 
+import copy
 import json
 from dataclasses import dataclass
 from datetime import date
@@ -65,6 +66,81 @@ def test_a_valid_answer_arrives_as_its_type(output_type, text, value):
     result = answer(output_type, text)
 
     assert (result.stop_reason, result.output) == ("completed", value)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "output"),
+    [(None, Count, Count(1)), (Count, SCHEMA, {"n": 1}), (Dated, Count, Count(1)), (Count, None, '{"n": 1}')],
+    ids=["set", "to a schema", "to another class", "unset"],
+)
+def test_an_assigned_output_type_holds_from_the_next_run(before, after, output):
+    runner = AgentRunner(ScriptedModel(['{"n": 1}'] * 3), output_type=before)
+
+    runner.output_type = after
+
+    assert runner.output_type == after
+    assert runner.run("go").output == output
+
+
+def test_a_runner_that_has_run_offers_the_final_answer_of_its_new_output_type():
+    def ping():
+        return "pong"
+
+    model = ScriptedModel(["plain", ToolCall("final_answer", {"n": 1}), "plain again"])
+    runner = AgentRunner(model, [ping])
+    runner.run("go")
+
+    runner.output_type = Count
+    typed = runner.run("go")
+    runner.output_type = None
+    runner.run("go")
+
+    offers = [[entry["function"]["name"] for entry in request.tools] for request in model.requests]
+    assert typed.output == Count(1)
+    assert offers == [["ping"], ["ping", "final_answer"], ["ping"]]
+
+
+def test_a_run_under_way_keeps_the_output_type_that_it_began_with():
+    def switch():
+        runner.output_type = Count
+
+    runner = AgentRunner(ScriptedModel([ToolCall("switch"), '{"n": 1}', '{"n": 2}']), [switch])
+
+    assert runner.run("go").output == '{"n": 1}'
+    assert runner.run("go").output == Count(2)
+
+
+def test_assigning_to_a_copy_of_a_runner_leaves_the_original_alone():
+    original = AgentRunner(ScriptedModel(['{"n": 1}', '{"n": 2}']))
+    copied = copy.copy(original)
+
+    copied.output_type = Count
+
+    assert copied.run("go").output == Count(1)
+    assert original.run("go").output == '{"n": 2}'
+
+
+@pytest.mark.parametrize("bad", [5, {"type": "object", "unevaluatedProperties": False}], ids=["no type", "schema"])
+def test_a_bad_output_type_is_refused_at_assignment_and_the_old_one_stays(bad):
+    runner = AgentRunner(ScriptedModel(['{"n": 1}']), output_type=Count)
+
+    with pytest.raises(ConfigError):
+        runner.output_type = bad
+
+    assert runner.output_type is Count
+    assert runner.run("go").output == Count(1)
+
+
+def test_an_output_type_is_refused_at_assignment_if_a_tool_is_named_final_answer():
+    def final_answer():
+        return "mine"
+
+    runner = AgentRunner(ScriptedModel(["plain"]), [final_answer])
+
+    with pytest.raises(ConfigError, match="final_answer"):
+        runner.output_type = Count
+
+    assert runner.run("go").output == "plain"
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -18,9 +18,9 @@ from email.utils import formatdate
 
 import pytest
 
-from prometheus import AgentRunner, ConfigError, Message, ModelError, OpenAIModel
+from prometheus import AgentRunner, ConfigError, Message, ModelError, OpenAIModel, ToolRegistry
 from support import REPO, SCRIPT, Raw, calls, cli
-from support.wire_formats import play, refusal
+from support.wire_formats import play, refusal, responds, said
 
 KEY = "sk-test-4f9a1c77e2"
 CERTIFICATE = REPO / "tests/data/tls/loopback.pem"
@@ -35,6 +35,45 @@ def test_the_request_is_as_small_as_can_be(serve):
     assert server.requests == [{"model": "m", "seed": 1, "messages": [{"role": "user", "content": "go"}]}]
     assert server.headers[0]["User-Agent"].startswith("prometheus/")
     assert "Authorization" not in server.headers[0]
+
+
+def light():
+    """Light the fire."""
+
+
+def douse():
+    """Put the fire out."""
+
+
+def remove_an_entry(entries):
+    del entries[1]
+
+
+def add_an_entry(entries):
+    entries.append({"type": "function", "function": {"name": "stoke", "parameters": {"type": "object"}}})
+
+
+def rename_an_entry(entries):
+    entries[0]["function"]["name"] = "kindle"
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [(remove_an_entry, ["light"]), (add_an_entry, ["light", "douse", "stoke"]), (rename_an_entry, ["kindle", "douse"])],
+    ids=["remove", "add", "rename"],
+)
+def test_a_list_of_tools_that_is_changed_between_requests_is_sent_as_it_now_is(serve, api, change, names):
+    server = serve("done" if api == "chat" else responds(said("done")))
+    model = OpenAIModel("m", api=api)
+    entries = ToolRegistry([light, douse]).schemas()
+    model.complete(GO, entries)
+
+    change(entries)
+    model.complete(GO, entries)
+
+    sent = server.requests[1]["tools"]
+    assert [entry.get("function", entry)["name"] for entry in sent] == names
 
 
 @pytest.mark.parametrize("suffix, query", [("/", ""), ("/chat/completions", ""), ("?api-version=1", "?api-version=1")])

@@ -32,7 +32,17 @@ def test_thinking_is_in_neither_the_answer_nor_the_stream(serve, text):
     assert "".join(each.text for each in streamed.events if each.type == "text") == "done"
 
 
-@pytest.mark.parametrize("text", ["hm\n</think>\n\ndone", "hm</think>\n\ndone", "hm.</think>done", "hm\n</think>done"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hm\n</think>\n\ndone",
+        "hm</think>\n\ndone",
+        "hm </think>\ndone",
+        "hm\n</think>done",
+        "</think>done",
+        "hm</think>\r\ndone",
+    ],
+)
 def test_thinking_that_the_template_opened_is_taken_back(serve, text):
     serve(deltas(*(chunk(content=letter) for letter in text)))
 
@@ -48,6 +58,41 @@ def test_an_answer_may_speak_of_thinking(serve, text):
     run = play(streamed=True)
 
     assert run.output == run.shown == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Qwen closes its reasoning with "</think>", then answers.',
+        "The closing tag (</think>) comes first.",
+        "Split the text at </think> and keep the rest.",
+        "First line.\nA tag:</think>, in the second.\nThird line.",
+        '{"stop":["</think>"]}',
+        "hm.</think>done",
+    ],
+)
+def test_a_lone_closing_tag_in_the_middle_of_a_line_is_part_of_the_answer(serve, text):
+    serve(text, deltas(*(chunk(content=letter) for letter in text)))
+
+    whole = play()
+    streamed = play(streamed=True)
+
+    assert whole.output == text
+    assert streamed.output == streamed.shown == text
+
+
+@pytest.mark.parametrize("text", ["Like this:\n```\nhm</think>\n```\nSee?", "Like this:\n~~~\n</think>done\n~~~"])
+def test_a_lone_closing_tag_in_code_is_part_of_the_answer_wherever_it_stands(serve, text):
+    serve(text)
+
+    assert play().output == text
+
+
+@both_ways
+def test_thinking_that_mentions_its_closing_tag_ends_at_the_real_one(serve, streamed):
+    serve('I must write "</think>" soon.\n</think>\n\ndone')
+
+    assert play(streamed).output == "done"
 
 
 def test_the_stream_shows_what_the_whole_reply_says_however_it_is_split(serve):

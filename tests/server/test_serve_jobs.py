@@ -207,6 +207,16 @@ def test_events_arrive_while_the_run_works(server, script):
     assert (rest[0]["text"], rest[-1]["output"]) == (" and rest", "start and rest")
 
 
+def test_the_end_of_a_job_that_was_cancelled_while_it_waited_has_a_depth_too(server, script):
+    run = server.wait("Worker", script(calls(("launch", {"target": "nowhere"}))))
+
+    server.post(f"/runs/{run['run_id']}/cancel")
+
+    events = server.events(run["run_id"])
+    assert events[-1]["stop_reason"] == "cancelled"
+    assert {event["depth"] for event in events} == {0}
+
+
 def test_events_go_on_after_the_last_event_id(server, script):
     run_id = server.wait("Worker", script(calls(("Plain", {"inputs": "Hello"})), "done"))["run_id"]
     events = server.events(run_id)

@@ -35,6 +35,16 @@ def test_a_registry_gives_chat_completions_entries():
     ]
 
 
+def test_a_registrys_entries_are_a_plain_list_of_the_callers_own():
+    registry = ToolRegistry([greet])
+
+    entries = registry.schemas()
+    entries.clear()
+
+    assert type(entries) is list
+    assert len(registry.schemas()) == 1
+
+
 def test_a_decorated_function_stays_callable_and_takes_its_options():
     @tool(name="twice", description="Doubles.", needs_approval=True, sequential=True)
     def double(n: int):
