@@ -9,7 +9,11 @@ import sys
 COUNT_WORDS = {
     "name": "count_words",
     "description": "Count the words of a text.",
-    "inputSchema": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+    "inputSchema": {
+        "type": "object",
+        "properties": {"text": {"type": "string"}},
+        "required": ["text"],
+    },
     "annotations": {"readOnlyHint": True},
 }
 
@@ -17,7 +21,11 @@ COUNT_WORDS = {
 def answer(method, params):
     if method == "initialize":
         identity = {"name": "words", "version": "1"}
-        return {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": identity}
+        return {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {"tools": {}},
+            "serverInfo": identity,
+        }
     if method == "tools/list":
         return {"tools": [COUNT_WORDS]}
     if method == "tools/call":

@@ -37,6 +37,7 @@ def test_thinking_is_in_neither_the_answer_nor_the_stream(serve, text):
     [
         "hm\n</think>\n\ndone",
         "hm</think>\n\ndone",
+        "hm.</think>done",
         "hm </think>\ndone",
         "hm\n</think>done",
         "</think>done",
@@ -68,7 +69,6 @@ def test_an_answer_may_speak_of_thinking(serve, text):
         "Split the text at </think> and keep the rest.",
         "First line.\nA tag:</think>, in the second.\nThird line.",
         '{"stop":["</think>"]}',
-        "hm.</think>done",
     ],
 )
 def test_a_lone_closing_tag_in_the_middle_of_a_line_is_part_of_the_answer(serve, text):
