@@ -3414,6 +3414,7 @@ class _ChatCodec(_Codec):
         "thinking_blocks",  # LiteLLM
         "extra_content",  # Gemini
     )
+    EMPTY_REASONING = ("reasoning_content", "")  # DeepSeek wants even this back.
 
     def additions(self, schema: _Json | None, stream: bool) -> _Json:
         added: _Json = {}
@@ -3477,9 +3478,7 @@ class _ChatCodec(_Codec):
                     draft.add_call(fragment, whole)
             elif name == "refusal" and value:
                 draft.add_text({"type": "refusal", "refusal": value})
-            elif name in self.VENDOR_FIELDS and value:
-                draft.add_vendor(name, value, whole)
-            elif name == "reasoning_content" and value == "":  # DeepSeek wants even that back.
+            elif name in self.VENDOR_FIELDS and (value or (name, value) == self.EMPTY_REASONING):
                 draft.add_vendor(name, value, whole)
 
     def read_done(self, draft: _Draft) -> None:
