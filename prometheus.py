@@ -10,7 +10,7 @@ replaying stored events resumes it. The journal, the terminal and the server onl
 
 Where to add things:
 
-    a built-in tool   a method of a class in section 14, and a line in `_BUILT_IN_TOOLS`
+    a built-in tool   a method of a class in section 16, and a line in `_BUILT_IN_TOOLS`
     an event type     a line in `_EVENT_TYPES`, and the call of `_Run.emit`
     a model API       a subclass of `_Codec`, and its name in `_CODECS`
     an HTTP route     a function under `@_route`
@@ -31,19 +31,30 @@ The names in `__all__` are public. Each section uses only the sections above it.
     11. Journal
     12. The loop
     13. Child processes
-    14. Built-in tools
-    15. MCP client
-    16. Agent folders
-    17. Jobs
-    18. MCP server
-    19. Web page
-    20. HTTP server
-    21. Terminal
-    22. Batches
-    23. Command line
+    14. Sandbox
+    15. Workspace
+    16. Built-in tools
+    17. MCP client
+    18. Agent folders
+    19. Jobs
+    20. MCP server
+    21. Web page
+    22. HTTP server
+    23. Terminal
+    24. Batches
+    25. Command line
 """
 
 from __future__ import annotations
+
+import os
+import sys
+
+# Python looks for modules in a script's folder first, where a project's own email.py or queue.py
+# would pass for the standard library's. `_Files` puts the folder back, last, if it is needed.
+_set_aside: list[str] = []
+if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+    _set_aside.append(sys.path.pop(0))
 
 import atexit
 import bisect
@@ -59,18 +70,23 @@ import itertools
 import json
 import math
 import operator
-import os
 import queue
 import re
 import stat
-import sys
 import threading
 import time
 import types
 import typing
 from collections import Counter, abc, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import (
@@ -451,7 +467,8 @@ class Message:
     """One entry of a conversation.
 
     `vendor` holds a server's own fields, which go back only to the server named in `origin`.
-    `by_runner` marks what the runner wrote in the name of the system or the user.
+    `by_runner` marks what the runner wrote in the name of the system or the user. `facts` are what
+    the runner knows about a tool's result, such as which part of a file it shows.
     """
 
     role: str
@@ -462,6 +479,7 @@ class Message:
     vendor: _Json | None = field(default=None, repr=False)
     origin: str | None = field(default=None, repr=False)
     by_runner: bool = field(default=False, repr=False, compare=False)
+    facts: _Json | None = field(default=None, repr=False, compare=False)
 
     @functools.cached_property
     def encodings(self) -> dict[object, bytes]:
@@ -559,7 +577,10 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "context_trimmed": {"reason", "before", "after", "usage"},
     "run_finished": {"stop_reason", "output", "error", "usage", "turns", "seconds"},
 }
-_OPTIONAL_FIELDS = {"estimated_tokens"}  # A reply has it if the server reported no usage.
+_OPTIONAL_FIELDS = {
+    "estimated_tokens",  # A reply has it if the server reported no usage.
+    "facts",  # A tool's result may have them; see `Message`.
+}
 _COMMON_FIELDS = {"type", "run_id", "agent", "depth", "time", "seq"}
 
 
@@ -587,36 +608,69 @@ def _new_event(kind: str, run_id: str, agent: str, fields: _Json) -> Event:
 
 
 # == 2. Secrets ===================================================================================
-# One object knows which values are secret: the keys that this process sends to servers, and those
-# in its environment. Errors, logs, the journal and tool results are masked through it.
+# One object knows which values are secret: the keys that this process sends to servers, those in
+# its environment, and those in the files that it is shown. Tool results are masked with all of
+# them. Errors, logs and the journal are masked with the first kind.
 
 _MASK = "[secret]"
-_SECRET_NAME = (
-    r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD|CREDENTIAL|(^|_)(PASS|PAT|AUTH|DSN))"
-    r"S?(_|$)"
-)
 _MIN_PIECE = 12  # A shorter piece of a secret is not masked where text was cut.
+_MAX_SECRET_FILE = 16 * 2**20
+_SECRET_NAME = (
+    r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD|CREDENTIAL|AUTHORIZATION|^COOKIE$"
+    r"|(^|_)(PASS|PAT|AUTH|DSN))S?(_|$)"
+)
+_NAME_ABOUT_A_SECRET = (
+    r"(?i)^(MAX|MIN|GIT_CONFIG_KEY)_|_(HOST|HOSTNAME|PORT|DOMAIN|PATH|FILE|DIR|SOCK|NAME|USER"
+    r"|USERNAME|PROVIDER|BACKEND|METHOD|TYPE|MODE|ALGORITHM|ISSUER|AUDIENCE|REGION|LIMIT|TTL"
+    r"|TIMEOUT|ENABLED|PREFIX)$"
+)
+_URL_LOGIN = r"(?<=://)([^\s/@:'\"]*)(?::([^\s/@'\"]+))?@"
+_PLACEHOLDER = r"(?i).*[{}<>$*\[].*|%s|%\(\w+\)s|pass(word|wd)?|pwd?|secret|x+|\.+"
+_PRIVATE_KEY_BODY = r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----)(?:[\w+/=\s]|\\[nr]){16,}"
+_ASSIGNMENT = (
+    # A name, and what follows it in a .env, JSON, INI or .netrc file, or in a list of arguments.
+    r"""(?<![\w-])([\w-]{3,80})(?:["']?[ \t]*[:=][ \t]*|["'],\s*(?=["'])|(?<=password)[ \t]+)"""
+    r"""(?=(?:"([^"\n]*)"|'([^'\n]*)'|((?i:Bearer |Basic )?[^\s"']+)))"""
+)
 
 
 def _is_maskable(secret: str) -> bool:
     """Whether it is more than a placeholder such as "not-needed", which is also plain text."""
-    return len(secret) >= 8 and not re.fullmatch(r"(?!sk-)[a-z_-]{8,11}", secret)
+    return len(secret) >= 8 and not re.fullmatch(r"(?!sk-)[a-z_-]{8,11}|.*\$\{.*", secret)
 
 
 def _secret_in(name: str, value: str) -> str | None:
     """The part of a variable's or a header's value that is secret, if any is."""
-    password = re.search(r"://[^/@:]*:([^/@]+)@", value)
-    if password:
-        return password[1]
-    is_marked = name in ("Authorization", "Cookie") or re.search(
-        _SECRET_NAME, name.replace("-", "_")
-    )
-    # A webhook's URL has its key as a long step of the path.
+    login = re.search(_URL_LOGIN, value)
+    if login and login[2]:
+        return login[2]
+    name = name.replace("-", "_")
+    if not re.search(_SECRET_NAME, name) or re.search(_NAME_ABOUT_A_SECRET, name):
+        return None
+    # A webhook's URL is not plain: it has its key as a long step of the path.
     is_plain_url = re.fullmatch(r"[a-z]+://[^/?@]*(/(?!\w{20})[^/?@]*)*", value)
     is_location = os.path.isabs(value) and os.path.exists(value)
-    if not is_marked or is_plain_url or is_location or name.startswith("GIT_CONFIG_KEY_"):
+    if is_plain_url or is_location:
         return None
-    return value.removeprefix("Bearer ").strip()
+    return re.sub(r"(?i)^(Bearer|Basic|Token) ", "", value).strip()
+
+
+def _secrets_in_text(text: str, only_quoted: bool) -> Iterator[str]:
+    """The values in a settings file whose names mark them as secrets, and its private keys."""
+    for name, double_quoted, single_quoted, bare in re.findall(_ASSIGNMENT, text):
+        value = double_quoted or single_quoted or ("" if only_quoted else bare)
+        if secret := _secret_in(name, value):
+            yield secret
+    for key in re.finditer(_PRIVATE_KEY_BODY, text):
+        yield from re.findall(r"(?m)^[\w+/]{40,}", key[0])
+
+
+def _mask_url_login(login: re.Match[str]) -> str:
+    user, password = login.groups()
+    if password is None:  # GitHub takes a token in the user's place.
+        return f"{_MASK}@" if re.fullmatch(r"(?=.*\d)[\w-]{20,}", user) else login[0]
+    is_placeholder = password == user or re.fullmatch(_PLACEHOLDER, password)
+    return login[0] if is_placeholder else f"{user}:{_MASK}@"
 
 
 def _mask_cut_ends(text: str, secret: str) -> str:
@@ -640,6 +694,8 @@ class _Secrets:
         self._keys: frozenset[str] = frozenset()  # It is replaced whole, as other threads read it.
         self._lock = threading.Lock()
         self._last_scan: tuple[dict[str, str], list[str]] = ({}, [])
+        self._in_files: frozenset[str] = frozenset()
+        self._file_versions: dict[str, tuple[int, int]] = {}
 
     def remember(self, named: Mapping[str, str]) -> None:
         """From now on, mask the secrets among these headers or variables."""
@@ -648,6 +704,21 @@ class _Secrets:
             if secret and _is_maskable(secret) and not os.path.exists(secret):
                 with self._lock:
                     self._keys |= {secret}
+
+    def remember_file(self, path: str | Path) -> None:
+        """From now on, mask the secrets that a settings file holds, if there is such a file."""
+        path = os.fspath(path)
+        with suppress(OSError):
+            status = os.stat(path)
+            version = (status.st_ctime_ns, status.st_size)
+            if not stat.S_ISREG(status.st_mode) or self._file_versions.get(path) == version:
+                return
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(_MAX_SECRET_FILE)
+            secrets = _secrets_in_text(text, only_quoted=path.endswith(".py"))
+            with self._lock:
+                self._in_files |= set(filter(_is_maskable, secrets))
+                self._file_versions[path] = version
 
     def variables(self) -> dict[str, str]:
         """The environment variables that hold a secret, each with that secret."""
@@ -665,10 +736,14 @@ class _Secrets:
         return text
 
     def mask_result(self, text: str) -> str:
-        """A tool's result without any secret, the environment's included."""
-        secrets = sorted([*self._in_environment(), *self._keys], key=len, reverse=True)
-        for secret in secrets:
+        """A tool's result without any secret that we know of, or can tell by its shape."""
+        secrets = [*self._in_environment(), *self._keys, *self._in_files]
+        for secret in sorted(secrets, key=len, reverse=True):
             text = _mask_cut_ends(text.replace(secret, _MASK), secret)
+        if "@" in text:
+            text = re.sub(_URL_LOGIN, _mask_url_login, text)
+        if "PRIVATE KEY" in text:
+            text = re.sub(_PRIVATE_KEY_BODY, rf"\1{_MASK}", text)
         return text
 
     def _in_environment(self) -> list[str]:
@@ -690,6 +765,9 @@ _secrets = _Secrets()
 
 _MAX_PARALLEL = 64
 _GRACE = 0.5  # Stopped work gets this many seconds to hand in what it has.
+_IS_WINDOWS = os.name == "nt"
+# On Windows, Ctrl-C does not end a wait for a lock, so a long wait is made of short ones.
+_LONGEST_WAIT = 0.05 if _IS_WINDOWS else 3600.0
 
 
 class _Stopped(BaseException):
@@ -819,7 +897,9 @@ def _sleep(seconds: float) -> None:
     """Like `time.sleep`, but a stop ends it."""
     woken = threading.Event()
     with _CancelScope(on_stop=woken.set):
-        woken.wait(seconds)
+        deadline = time.monotonic() + seconds
+        while not woken.is_set() and (left := deadline - time.monotonic()) > 0:
+            woken.wait(min(left, _LONGEST_WAIT))
     _check_stopped()
 
 
@@ -866,11 +946,16 @@ def _run_parallel(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
                     errors[index] = error
                 progress.put(None)
 
-    with _CancelScope(on_stop=lambda: progress.put(None)) as scope, suppress(queue.Empty):
+    with _CancelScope(on_stop=lambda: progress.put(None)) as scope:
         for _ in range(min(len(jobs), _MAX_PARALLEL)):
             _start_thread(work)
         while len(results) + len(errors) < len(jobs):
-            progress.get(timeout=_GRACE if scope.reason else None)
+            has_stopped = scope.reason is not None
+            try:
+                progress.get(timeout=_GRACE if has_stopped else _LONGEST_WAIT)
+            except queue.Empty:
+                if has_stopped:
+                    break
     if len(results) < len(jobs):
         scope.check()
         raise errors[min(errors)]
@@ -905,7 +990,8 @@ def _map_in_order(
         return pool.submit(contextvars.copy_context().run, scope.run, work, item)
 
     def take_oldest() -> Future[_T]:
-        futures[0].exception()  # This waits for it.
+        while not futures[0].done():
+            wait([futures[0]], _LONGEST_WAIT)
         return futures.popleft()
 
     try:
@@ -1133,15 +1219,26 @@ def _locked(path: str, patience: float) -> Iterator[None]:
         yield
     finally:
         _held_locks().discard(handle)
+        # POSIX must remove the file while it is locked. Windows can't while anyone has it open,
+        # and then the last to close it does.
+        if _IS_WINDOWS:
+            os.close(handle)
         with suppress(OSError):
             os.unlink(path)
-        os.close(handle)
+        if not _IS_WINDOWS:
+            os.close(handle)
 
 
 def _is_locked(path: str) -> bool:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         return not _try_lock(file.fileno(), shared=True)
     return False
+
+
+def _changing(path: Path) -> AbstractContextManager[None]:
+    """Keep every other runner from changing a file, between our reading and our replacing it."""
+    name = _digest(os.fsencode(path.name.casefold()))[:12]
+    return _locked(str(path.with_name(f".prometheus-{name}.lock")), patience=60)
 
 
 # == 5. Schemas ===================================================================================
@@ -1990,6 +2087,8 @@ class Tool:
     resumable: bool = field(default=False, repr=False)
     # Other names by which a runner's `needs_approval` can mean it: its group, file or server.
     labels: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    # It changes nothing, so a tool file may offer it under --read-only.
+    read_only: bool = False
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
@@ -2016,6 +2115,15 @@ def _bind_arguments(called: Tool, call: ToolCall) -> _Json:
         ) from error
 
 
+class _FileChange(NamedTuple):
+    """A write to a file. `new_folders` of the folders around it are made for it."""
+
+    path: Path
+    before: bytes | None
+    after: bytes
+    new_folders: int = 0
+
+
 class _CallContext:
     """What a built-in tool may ask of the run that calls it. Get it from `_call_context.get()`.
 
@@ -2025,8 +2133,15 @@ class _CallContext:
     def mark_failed(self) -> None:
         """Report the call as failed, though it returns its result as usual."""
 
+    def note(self, **facts: Any) -> None:
+        """Attach JSON facts to the call's result, for later calls to find."""
+
+    def known_facts(self) -> list[_Json] | None:
+        """The facts of the results that the model can see, or None if there is no model."""
+        return None
+
     @contextmanager
-    def record_write(self, path: Path, before: bytes | None, after: bytes) -> Iterator[None]:
+    def record_write(self, change: _FileChange) -> Iterator[None]:
         """Enclose the writing of a file, so that the run can be undone."""
         yield
 
@@ -2054,6 +2169,7 @@ def tool(
     description: str | None = None,
     needs_approval: Any = False,
     sequential: bool = False,
+    read_only: bool = False,
     **unknown: Any,
 ) -> Any:
     """Mark a function as a tool, with or without options. It stays callable as it was."""
@@ -2062,6 +2178,7 @@ def tool(
         "description": description,
         "needs_approval": needs_approval,
         "sequential": sequential,
+        "read_only": read_only,
     }
     if unknown:
         raise ConfigError(f"@tool: {_unknown('option', min(unknown), options)}")
@@ -2139,6 +2256,7 @@ def _tool_from(function: Callable[..., Any]) -> Tool:
         _taking_keywords(function, parameters.values()),
         options.get("needs_approval", False),
         options.get("sequential", False),
+        read_only=options.get("read_only", False),
     )
 
 
@@ -4100,6 +4218,7 @@ class _Task:
     settings: _Settings | None = None  # A run from the library has none.
     served: bool = False  # It runs with the options of whichever server drives it.
     durable: bool = False  # A server takes it up after a restart.
+    journal: str | None = None  # where the journal was, to tell if the project has been copied
 
 
 def _new_task(prompt: str, history: Iterable[Any] = (), images: Any = (), **more: Any) -> _Task:
@@ -4210,9 +4329,8 @@ def _shortened_message(message: Message, length: int) -> Message:
         replace(call, arguments=_shortened(call.arguments, length)) for call in message.tool_calls
     ]
     content = _shortened(message.content, length) if message.role == "tool" else message.content
-    if content == message.content and calls == list(message.tool_calls):
-        return message
-    return replace(message, content=content, tool_calls=calls)
+    facts = {"masked": True} if message.facts and "masked" in message.facts else None
+    return replace(message, content=content, tool_calls=calls, facts=facts)
 
 
 def _with_room(view: list[Message], prompt: Message, total: int) -> list[Message]:
@@ -4404,7 +4522,8 @@ class _Transcript:
 
     def _add_result(self, event: Event) -> None:
         """Results come in any order, and are kept in the order of their calls."""
-        result = Message("tool", event["content"], tool_call_id=event["call_id"])
+        facts = event.get("facts")
+        result = Message("tool", event["content"], tool_call_id=event["call_id"], facts=facts)
         results_so_far = len(self.turns[-1].tool_calls) - len(self.pending)
         bisect.insort(
             self.messages,
@@ -4596,6 +4715,53 @@ def _fill_in_old_events(events: list[Event]) -> None:
             event.setdefault("arguments", arguments.get((event.run_id, event.call_id), {}))
 
 
+class _Relocation:
+    """Where paths now are, given that the folder `old` has been moved or copied to `new`."""
+
+    def __init__(self, old: Path, new: Path) -> None:
+        self.old = old
+        self.new = new
+        self.is_copy = old.exists() and not old.samefile(new)
+
+    def place(self, path: Path) -> Path | None:
+        """The counterpart of `path`. In a copy, what was not copied along has none."""
+        old = self.old
+        new = self.new
+        if path.is_relative_to(old):
+            return new / path.relative_to(old)
+        if not self.is_copy and path.exists():
+            return path
+        while old.name and old.name == new.name:  # A folder further up may have gone along.
+            old = old.parent
+            new = new.parent
+            if path.is_relative_to(old) and (new / path.relative_to(old)).exists():
+                return new / path.relative_to(old)
+        return None if self.is_copy else path
+
+
+def _guess_earlier_journal(journal: Path, run_id: str, written: Path) -> Path:
+    """Where a journal was when version 0.1.0, which did not note that, wrote a file in a run."""
+    import mmap
+
+    def holds_run(path: str) -> bool:
+        # Opening it as a database would write beside it.
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(run_id.encode()) >= 0
+        return False
+
+    for folder, project in itertools.product(written.parents, journal.parents[:2]):
+        earlier = folder / journal.relative_to(project)
+        if earlier == journal:
+            break
+        has_moved = not folder.exists() and (project / written.relative_to(folder)).exists()
+        if has_moved or holds_run(str(earlier)) or holds_run(f"{earlier}-wal"):
+            return earlier
+    return journal
+
+
+_journal_paths: set[Path] = set()  # All that this process has opened. No tool may touch them.
+
+
 class _RunRow(NamedTuple):
     """A row of the table of runs, without the task, which can be large."""
 
@@ -4616,6 +4782,8 @@ class _RunStore:
     """The runs in one journal. Apart from `find`, its methods take a run's whole id."""
 
     def __init__(self, path: Path) -> None:
+        self.path = _real_path(path)
+        _journal_paths.add(self.path)
         self._db = _Database(path)
         self._db.query("SELECT 1")  # A journal that can't be used is refused at once.
 
@@ -4781,6 +4949,8 @@ class _RunStore:
             events = self.events(run_id) if known else []
             if known and not (events or task.prompt or task.images):
                 raise self._db.damage(f"run {run_id} has lost its prompt")
+            if events and task.journal != str(self.path):
+                self._move_files(run_id, self._relocation(run_id))
             earlier = []
             if task.session:
                 turn = _digest(_encode(task.session))
@@ -4798,7 +4968,8 @@ class _RunStore:
         with self._db.transaction():
             if kind == "run_started":
                 self._add(run_id, event["agent"], task)
-                self._set_task(run_id, replace(task, prompt="", history=[], images=[]))
+                started = replace(task, prompt="", history=[], images=[], journal=str(self.path))
+                self._set_task(run_id, started)
             if kind == "run_finished":
                 summary = {name: event[name] for name in _SUMMARY_FIELDS}
                 self._set_status(run_id, event["stop_reason"], summary)
@@ -4840,7 +5011,13 @@ class _RunStore:
     def amend(self, run_id: str, **changes: Any) -> None:
         """Change fields of a run's task."""
         with self._owning(run_id):
-            self._set_task(run_id, replace(self.task(run_id), **changes))
+            task = self.task(run_id)
+            self._set_task(run_id, replace(task, **changes))
+
+    def take_up(self, run_id: str, settings: _Settings, relocation: _Relocation) -> None:
+        """Note that a run goes on with these settings, in its project as it now is."""
+        with self._owning(run_id):
+            self._move_files(run_id, relocation, settings=settings)
 
     def decide(self, run_id: str, approved: bool, call_id: str | None = None) -> int:
         """Answer the approvals that a run waits for, or one of them. Returns how many."""
@@ -4865,43 +5042,70 @@ class _RunStore:
     # -- Undoing and pruning
 
     @contextmanager
-    def undoable(
-        self, run_id: str, path: Path, before: bytes | None, after: bytes
-    ) -> Iterator[None]:
+    def undoable(self, run_id: str, change: _FileChange) -> Iterator[None]:
         """Enclose a write, and keep the state that the file had before the run first changed it.
 
         `digests` are those of the contents that the run may have left. While the write is under
         way, that is either of two.
         """
-        key = (run_id, os.fsencode(path))
-        old = _digest(before)
-        new = _digest(after)
+        key = (run_id, os.fsencode(change.path))
+        old = _digest(change.before)
+        new = _digest(change.after)
         set_digests = "UPDATE files SET digests = ? WHERE run = ? AND path = ?"
         known = self._db.query("SELECT digests FROM files WHERE run = ? AND path = ?", *key)
         if known and old in known[0][0]:
             self._db.query(set_digests, f"{old} {new}", *key)
         else:  # If something else has changed it in between, that change must survive an undo.
-            new_folders = sum(not parent.exists() for parent in path.parents)
             query = "REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)"
-            self._db.query(query, *key, before, new_folders, new, bool(known))
+            self._db.query(query, *key, change.before, change.new_folders, new, bool(known))
         yield
         self._db.query(set_digests, new, *key)
 
-    def undo(self, run_id: str) -> dict[Path, str]:
+    def _written(self, run_id: str) -> list[Path]:
+        """The files that a run has changed, the latest first."""
+        rows = self._db.query("SELECT path FROM files WHERE run = ? ORDER BY rowid DESC", run_id)
+        return [Path(os.fsdecode(name)) for (name,) in rows]
+
+    def _relocation(self, run_id: str) -> _Relocation:
+        """What has become of a run's project, going by what has become of this journal."""
+        earlier = Path(self.task(run_id).journal or self.path)
+        written = self._written(run_id)
+        if written and not self.task(run_id).journal:
+            earlier = _guess_earlier_journal(self.path, run_id, written[0])
+        old = earlier.parent
+        new = self.path.parent
+        if old.name == new.name == _STATE:
+            old = old.parent
+            new = new.parent
+        has_moved_alone = old.exists() and not earlier.exists()
+        return _Relocation(new if has_moved_alone else old, new)
+
+    def _move_files(self, run_id: str, relocation: _Relocation, **changes: Any) -> None:
+        """Make a run's undo data follow its project, before the run goes on there."""
+        with self._db.transaction():
+            for path in self._written(run_id):
+                place = relocation.place(path)
+                key = (run_id, os.fsencode(path))
+                if place:
+                    query = "UPDATE OR REPLACE files SET path = ? WHERE run = ? AND path = ?"
+                    self._db.query(query, os.fsencode(place), *key)
+                else:  # It is the original's to undo.
+                    self._db.query("DELETE FROM files WHERE run = ? AND path = ?", *key)
+            self._set_task(run_id, replace(self.task(run_id), journal=str(self.path), **changes))
+
+    def undo(self, run_id: str, relocation: _Relocation | None = None) -> dict[Path, str]:
         """Put back what a run's file tools changed. Returns what was done to each file."""
-        listing = "SELECT path, new_folders FROM files WHERE run = ? ORDER BY rowid DESC"
-        details = "SELECT before, new_folders, digests, mixed FROM files WHERE run = ? AND path = ?"
+        query = "SELECT before, new_folders, digests, mixed FROM files WHERE run = ? AND path = ?"
         report = {}
         with self._owning(run_id):
-            rows = self._db.query(listing, run_id)
-            paths = {name: Path(os.fsdecode(name)) for name, _ in rows}
-            if not any(paths[name].parents[new_folders].exists() for name, new_folders in rows):
-                return dict.fromkeys(paths.values(), "left alone: its folder has moved")
-            for name, path in paths.items():
-                try:
-                    report[path] = _put_back(path, *self._db.query(details, run_id, name)[0])
-                except OSError as error:
-                    report[path] = f"left alone: {error.strerror}"
+            relocation = relocation or self._relocation(run_id)
+            for written in self._written(run_id):
+                path = relocation.place(written)
+                if path:
+                    (details,) = self._db.query(query, run_id, os.fsencode(written))
+                    report[path] = _put_back(path, *details)
+                else:
+                    report[written] = "left alone: it belongs to the project that this is a copy of"
         return report
 
     def prune(self, days: float) -> int:
@@ -4937,17 +5141,25 @@ class _RunStore:
 
 def _put_back(path: Path, before: bytes | None, new_folders: int, digests: str, mixed: bool) -> str:
     """Give a file its earlier content, if it is as the run left it. Returns what was done."""
+    if not path.parents[min(new_folders, len(path.parents) - 1)].exists():
+        return "left alone: its folder has moved"
     if _real_path(path) != path or (path.exists() and not path.is_file()):
         return "left alone: changed since"
-    now = path.read_bytes() if path.exists() else None
-    if now == before:
-        return "as it was"
-    if now is None or _digest(now) not in digests:
-        return "left alone: changed since"
-    if before is not None:
-        _write_atomically(path, before)
-        return "restored as far as a change by something else" if mixed else "restored"
-    path.unlink()
+    if not path.exists():
+        return "as it was" if before is None else "left alone: changed since"
+    try:
+        with _changing(path):
+            now = path.read_bytes()
+            if now == before:
+                return "as it was"
+            if _digest(now) not in digests:
+                return "left alone: changed since"
+            if before is not None:
+                _write_atomically(path, before)
+                return "restored as far as a change by something else" if mixed else "restored"
+            path.unlink()
+    except OSError as error:
+        return f"left alone: {error.strerror or error}"
     with suppress(OSError):
         for folder in path.parents[:new_folders]:
             folder.rmdir()
@@ -5338,7 +5550,8 @@ class _Run:
             "on_text": self.emit_text if self.stream.wants_text else None,
             "on_retry": self.emit_retry,
         }
-        if type(model) is OpenAIModel:  # It wakes on a stop, and so needs no thread.
+        # It wakes on a stop, and so needs no thread. Windows can't wake a read from a socket.
+        if type(model) is OpenAIModel and not _IS_WINDOWS:
             return model.complete(view, self.toolset.schemas, **options)
         return _complete_with_any(model, view, list(self.toolset.schemas), options)
 
@@ -5566,13 +5779,17 @@ class _ToolCalls:
             if error is run.stream.crash:
                 raise _Stopped("failed") from None
             return self._fail(call, _explain(error), _seconds_since(started))
-        self._finish(call, content, context.failed, _seconds_since(started))
+        self._finish(call, content, context.failed, _seconds_since(started), context.facts)
 
     def _fail(self, call: ToolCall, problem: str, seconds: float = 0) -> None:
-        self._finish(call, f"error: {_fix_surrogates(problem)}", True, seconds)
+        self._finish(call, f"error: {_fix_surrogates(problem)}", True, seconds, {})
 
-    def _finish(self, call: ToolCall, content: str, failed: bool, seconds: float) -> None:
-        content = _secrets.mask_result(content)
+    def _finish(
+        self, call: ToolCall, text: str, failed: bool, seconds: float, facts: _Json
+    ) -> None:
+        content = _secrets.mask_result(text)
+        if content != text:
+            facts = {"masked": True}  # The others may be about what the model now does not see.
         outcome = hash((call.name, str(sorted(call.arguments.items())), content))
         with self.run.stream.lock:
             self.outcomes[outcome] += 1
@@ -5590,6 +5807,7 @@ class _ToolCalls:
                     content=content,
                     failed=failed,
                     seconds=seconds,
+                    **({"facts": facts} if facts else {}),
                 )
 
 
@@ -5599,6 +5817,7 @@ class _RunCallContext(_CallContext):
     def __init__(self, run: _Run, call: ToolCall) -> None:
         self._run = run
         self._call_id = call.id
+        self.facts: _Json = {}
         self.failed = False
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -5612,12 +5831,25 @@ class _RunCallContext(_CallContext):
     def mark_failed(self) -> None:
         self.failed = True
 
+    def note(self, **facts: Any) -> None:
+        self.facts.update(facts)
+
+    def known_facts(self) -> list[_Json]:
+        known = []
+        is_this_turn = True
+        for message in reversed(self._run.transcript.view()):
+            is_this_turn &= message.role == "tool"
+            # The model has not read this turn's results yet, but it knows what it has written.
+            if message.facts and (not is_this_turn or "written" in message.facts):
+                known.append(message.facts)
+        return known
+
     @contextmanager
-    def record_write(self, path: Path, before: bytes | None, after: bytes) -> Iterator[None]:
+    def record_write(self, change: _FileChange) -> Iterator[None]:
         stream = self._run.stream
         with ExitStack() as stack:
             if stream.store:
-                stack.enter_context(stream.store.undoable(stream.run_id, path, before, after))
+                stack.enter_context(stream.store.undoable(stream.run_id, change))
             yield
 
     def user_wrote(self) -> list[str]:
@@ -5874,69 +6106,11 @@ class AgentRunner(_Closing):
 
 
 # == 13. Child processes ==========================================================================
-# Starts programs so that they end when we do, and asks the kernel to confine them.
+# A `_Process` is a program together with all that it starts, and none of them outlives us. A
+# `_Clip` keeps the ends of its output. `_start_python` runs one of this file's functions in a
+# process of its own.
 
 _MAX_OUTPUT = 30_000  # bytes of a built-in tool's result
-_SYSTEM_FOLDERS = (
-    "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /nix /snap /proc /sys /dev/urandom /dev/random"
-)
-_SYSTEM_SECRETS = (
-    "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private /etc/environment"
-)
-_TOOLS_AT_HOME = (
-    ".gitconfig* .gitignore* .config/git/[!c]* .config/git/config* .rustup .local/lib "
-    ".local/share/uv/python .local/share/uv/tools .local/share/pipx/venvs .local/pipx/venvs"
-)
-_BESIDE_PROGRAMS = (
-    "bin lib lib64 libexec include share versions version plugins pyenv.d rbenv.d pyvenv.cfg"
-)
-# By machine: its audit number, and the system calls `socket` and `socketpair`.
-_ARCHITECTURES = {"x86_64": (0xC000003E, 41, 53), "aarch64": (0xC00000B7, 198, 199)}
-
-
-class _Process:
-    """A program and all that it starts. They end with us, even if we are killed."""
-
-    def __init__(self, argv: Sequence[str] | str, **options: Any) -> None:
-        import subprocess
-
-        self.popen = subprocess.Popen(
-            argv, stdout=subprocess.PIPE, start_new_session=True, **options
-        )
-        self._guard = None
-        if os.name == "posix":
-            self._guard = subprocess.Popen(  # Its input ends when this process does.
-                ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self.popen.pid}"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                env={},
-            )
-
-    def terminate(self) -> None:
-        self._signal(15)
-
-    def kill(self) -> None:
-        self._signal(9)
-
-    def _signal(self, number: int) -> None:
-        import subprocess
-
-        with suppress(OSError):
-            if self._guard:
-                os.killpg(self.popen.pid, number)
-            else:
-                subprocess.run(
-                    ["taskkill", "/T", "/F", "/PID", str(self.popen.pid)], capture_output=True
-                )
-
-    def close(self) -> None:
-        self.kill()
-        self.popen.wait()
-        if self._guard:
-            with self._guard:
-                self._guard.kill()
 
 
 class _Clip:
@@ -5965,7 +6139,15 @@ class _Clip:
         """What was kept. `advice` says how to get at the rest."""
         gap = self.size - len(self.head) - len(self.tail)
         note = "\n" + _gap_note(f"{gap:,} bytes left out. {advice}") if gap else ""
-        return (self.head + note.encode() + self.tail).decode(errors="replace")
+        lines = (self.head + note.encode() + self.tail).splitlines(keepends=True)
+        return "".join(map(_decode_output, lines))
+
+
+def _decode_output(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:  # cmd.exe and Windows' own programs write the OEM code page.
+        return line.decode("oem" if _IS_WINDOWS else "utf-8", "replace")
 
 
 def _clipped(text: str, advice: str, limit: int = _MAX_OUTPUT) -> str:
@@ -5974,212 +6156,667 @@ def _clipped(text: str, advice: str, limit: int = _MAX_OUTPUT) -> str:
     return clip.text(advice)
 
 
-def _capture(argv: Sequence[str] | str, timeout: float, **options: Any) -> tuple[int | str, _Clip]:
-    """Run a program. Gives its exit code, or why it was stopped; and its output so far."""
-    import subprocess
+def _find_program(name: str, path: str | None = None, outside: Path | None = None) -> str | None:
+    """A program on the PATH, and not in the folder `outside`.
 
-    output = _Clip()
-    with _CancelScope(timeout) as scope:
-        process = _Process(
-            argv, **{"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT, **options}
-        )
-        reader, scope.on_stop = _start_detached(output.drain, process.popen.stdout), process.kill
-        with closing(process):
-            code = scope.reason or process.popen.wait()
-    reader.join(_GRACE / 2)  # A child that left the group may hold the pipe for ever.
-    output.is_closed = True
-    return scope.reason or code, output
+    `shutil.which` would look in the current folder too, which may be anybody's.
+    """
+    endings = [""]
+    if _IS_WINDOWS and not os.path.splitext(name)[1]:
+        endings = os.environ.get("PATHEXT", ".EXE;.BAT;.CMD").split(";")
+    folders = path.split(os.pathsep) if path else os.get_exec_path()
+    for folder, ending in itertools.product(filter(os.path.isabs, folders), endings):
+        program = os.path.join(folder, name + ending)
+        is_program = os.path.isfile(program) and os.access(program, os.X_OK)
+        if is_program and not (outside and _real_path(folder).is_relative_to(outside)):
+            return program
+    return None
 
 
-def _capture_python(
-    function: Any, args: Sequence[Any], timeout: float, **options: Any
-) -> tuple[int | str, _Clip]:
-    """The same for a function that needs no globals, in a bare interpreter of its own."""
+class _Process:
+    """A program and all that it starts. They end with us, even if we are killed.
+
+    On POSIX they are a process group, and on Windows a job. A program that `ends_its_own` children
+    does so when anything comes on its standard input, or that ends.
+    """
+
+    def __init__(
+        self, argv: Sequence[str] | str, ends_its_own: bool = False, **options: Any
+    ) -> None:
+        from subprocess import DEVNULL, PIPE, STDOUT, Popen
+
+        options = {"stdin": DEVNULL, "stderr": STDOUT, **options}
+        self.popen = Popen(argv, stdout=PIPE, start_new_session=True, **options)
+        self._ends_its_own = ends_its_own
+        self._job = _WindowsJob(self.popen.pid) if _IS_WINDOWS else None
+        self._guard = None
+        if not (_IS_WINDOWS or ends_its_own):
+            # This shell's input ends when our process does, however that happens.
+            guard = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self.popen.pid}"]
+            self._guard = Popen(
+                guard, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True, env={}
+            )
+
+    def send(self, data: bytes) -> None:
+        """Write to its standard input, if it still reads that."""
+        with suppress(OSError, ValueError):
+            stdin = cast(IO[bytes], self.popen.stdin)
+            stdin.write(data)
+            stdin.flush()
+
+    def terminate(self) -> None:
+        self._signal("SIGTERM")
+
+    def kill(self) -> None:
+        if self._ends_its_own:
+            self.send(b"\n")
+        else:
+            self._signal("SIGKILL")
+
+    def _signal(self, name: str) -> None:
+        import signal
+
+        with suppress(OSError):
+            if self._job:
+                self._job.kill()
+            else:
+                os.killpg(self.popen.pid, getattr(signal, name))
+
+    def close(self) -> None:
+        """Kill what is left, and wait for the program."""
+        self.kill()
+        self.popen.wait()
+        if self._guard:
+            with self._guard:
+                self._guard.kill()
+
+    def capture(self, timeout: float) -> tuple[int | str, _Clip]:
+        """Wait for its end. Returns its exit code, or why it was stopped; and its output."""
+        output = _Clip()
+        reader = _start_detached(output.drain, self.popen.stdout)
+        with closing(self), _CancelScope(timeout, on_stop=self.kill) as scope:
+            code = self.popen.wait()
+        with suppress(OSError):
+            if self.popen.stdin:
+                self.popen.stdin.close()
+        reader.join(_GRACE / 2)  # On macOS, a child that left the group may hold the pipe for ever.
+        output.is_closed = True
+        return scope.reason or code, output
+
+
+class _WindowsJob:
+    """A job object with a process in it. Windows kills all in it when its handle is closed."""
+
+    def __init__(self, pid: int) -> None:
+        import ctypes
+        import struct
+
+        extended_limits = 9  # JobObjectExtendedLimitInformation
+        kill_on_close = 0x2000  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+        may_assign = 0x0101  # PROCESS_SET_QUOTA | PROCESS_TERMINATE
+        self._kernel = cast(Any, ctypes).windll.kernel32
+        self._handles = [self._kernel.CreateJobObjectW(None, None)]
+        size = 144 if sys.maxsize > 2**32 else 112
+        limits = struct.pack("qqI", 0, 0, kill_on_close).ljust(size, b"\0")
+        self._kernel.SetInformationJobObject(self._handles[0], extended_limits, limits, size)
+        process = self._kernel.OpenProcess(may_assign, False, pid)
+        self._kernel.AssignProcessToJobObject(self._handles[0], process)
+        self._kernel.CloseHandle(process)
+
+    def kill(self) -> None:
+        with suppress(IndexError):  # Only the first of several threads gets the handle.
+            handle = self._handles.pop()
+            self._kernel.TerminateJobObject(handle, 1)
+            self._kernel.CloseHandle(handle)
+
+
+# A bare interpreter runs this. It reads a function, with all that it needs, from standard input.
+_BOOTSTRAP = """
+import marshal, sys
+size = int(sys.stdin.buffer.readline())
+(modules, constants, functions, entry), args = marshal.loads(sys.stdin.buffer.read(size))
+names = {name: __import__(name) for name in modules} | constants
+for name, code in functions.items():
+    names[name] = type(lambda: None)(code, names)
+names[entry](*args)
+"""
+
+
+@functools.cache
+def _packed(entry: Any) -> tuple[list[str], _Json, _Json, str]:
+    """A function of this file, with the modules, constants and functions that it uses.
+
+    Importing this whole file in the child would take ten times as long.
+    """
+    modules = []
+    constants = {}
+    functions = {entry.__name__: entry.__code__}
+    codes = [entry.__code__]
+    for code in codes:  # The list grows as we go.
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        for name in code.co_names:
+            value = entry.__globals__.get(name)
+            if isinstance(value, types.ModuleType):
+                modules.append(name)
+            elif name.startswith("_") and inspect.isfunction(value) and name not in functions:
+                functions[name] = value.__code__
+                codes.append(value.__code__)
+            elif name.startswith("_") and isinstance(value, int | str | bytes | tuple | dict):
+                constants[name] = value
+    return modules, constants, functions, entry.__name__
+
+
+def _start_python(function: Any, args: tuple[Any, ...], **options: Any) -> _Process:
+    """Run `function(*args)` in an interpreter of its own.
+
+    The function may use this file's modules, plain constants and plain functions without defaults.
+    """
     import marshal
-    import tempfile
+    from subprocess import PIPE
 
-    start = (
-        "import marshal, sys; code, args = marshal.loads(sys.stdin.buffer.read());"
-        "type(lambda: 0)(code, globals())(*args)"
-    )
-    with tempfile.TemporaryFile() as stdin:
-        stdin.write(marshal.dumps((function.__code__, tuple(args))))
-        stdin.seek(0)
-        return _capture(
-            [sys.executable, "-I", "-S", "-Wignore", "-c", start], timeout, stdin=stdin, **options
-        )
+    argv = [sys.executable, "-I", "-S", "-Wignore", "-c", _BOOTSTRAP]
+    process = _Process(argv, stdin=PIPE, **options)
+    data = marshal.dumps((_packed(function), args))
+    process.send(b"%d\n%s" % (len(data), data))
+    return process
+
+
+# == 14. Sandbox ==================================================================================
+# How Linux is made to confine a command. All of this but `_landlock_version` runs in a launcher
+# process, from `_launch`. The next section decides what goes into its plan. There are three layers:
+#
+# - Namespaces give the command a file system with only the granted paths, in which secrets are
+#   covered; a loopback of its own; and processes of its own. Many machines refuse them.
+# - Landlock limits which files it may read and write.
+# - A seccomp filter refuses the system calls that would get round those two.
+
+_SYSCALLS = {  # These have one number on every machine.
+    "io_uring_setup": 425,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+    "fchmodat2": 452,
+    "setxattrat": 463,
+    "removexattrat": 466,
+    "file_setattr": 469,
+}
+_MACHINE_SYSCALLS = {  # These have a number on x86-64, and another or none on ARM64.
+    "ioctl": (16, 29),
+    "socket": (41, 198),
+    "socketpair": (53, 199),
+    "pivot_root": (155, 41),
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "utime": (132, None),
+    "utimes": (235, None),
+    "futimesat": (261, None),
+    "utimensat": (280, 88),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "removexattr": (197, 14),
+    "lremovexattr": (198, 15),
+    "fremovexattr": (199, 16),
+}
+_MACHINES = ("x86_64", "aarch64")
+_AUDIT_ARCHITECTURES = (0xC000003E, 0xC00000B7)
+
+_CLONE_NEWNS = 0x00020000
+_CLONE_NEWIPC = 0x08000000
+_CLONE_NEWUSER = 0x10000000
+_CLONE_NEWPID = 0x20000000
+_CLONE_NEWNET = 0x40000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_MNT_DETACH = 2
+_MOUNT_ATTR_RDONLY = 1
+_AT_FDCWD = -100
+_AT_RECURSIVE = 0x8000
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+_PR_SET_SECCOMP = 22
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+_SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_DAC_OVERRIDE = 1 << 1
+_SIGKILL = 9
+
+_LANDLOCK_CREATE_RULESET_VERSION = 1
+_LANDLOCK_RULE_PATH_BENEATH = 1
+_LANDLOCK_RIGHTS = {
+    "execute": 1 << 0,
+    "write_file": 1 << 1,
+    "read_file": 1 << 2,
+    "read_dir": 1 << 3,
+    "make_devices": 1 << 6 | 1 << 11,
+    "truncate": 1 << 14,  # It is the last of those that version 3 knows.
+    "resolve_unix": 1 << 16,  # from version 9
+}
+_LANDLOCK_SCOPE_SOCKETS_AND_SIGNALS = 0b11  # from version 6
+
+_STAND_IN = "# This file may hold secrets, so it is hidden from this command.\n"
 
 
 def _landlock_version() -> int:
-    """0 where commands can't be confined. Before version 3, files could still be truncated."""
+    """The kernel's version of Landlock, or 0 where commands can't be confined."""
     if sys.platform != "linux" or os.environ.get("PROMETHEUS_SANDBOX", "").lower() in ("off", "0"):
         return 0
+    if os.uname().machine not in _MACHINES or sys.maxsize < 2**32:
+        return 0
     with suppress(ImportError, OSError):
-        import ctypes
-
-        version: int = ctypes.CDLL(None).syscall(444, None, 0, 1)
-        if version >= 3 and os.uname().machine in _ARCHITECTURES and sys.maxsize > 2**32:
-            return version
+        version = _syscall("landlock_create_ruleset", None, 0, _LANDLOCK_CREATE_RULESET_VERSION)
+        return version if version >= 3 else 0  # Before that, any file could be truncated.
     return 0
 
 
-def _confine(
-    version: int, machine: tuple[int, int, int], grants: list[tuple[str, str]], command: str
-) -> None:
-    """Give up all but `grants`, and become `command`. This runs in a process of its own."""
-    import _signal  # type: ignore[import-not-found]
+def _libc(name: str, *args: Any) -> int:
+    """Call a function of the C library. Raises OSError."""
     import ctypes
-    import os
+
+    def as_c(value: Any) -> Any:
+        if isinstance(value, str):
+            return os.fsencode(value)
+        return ctypes.c_long(value) if isinstance(value, int) else value
+
+    result: int = getattr(ctypes.CDLL(None, use_errno=True), name)(*map(as_c, args))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _syscall_number(name: str) -> int | None:
+    return _SYSCALLS.get(name) or _MACHINE_SYSCALLS[name][_MACHINES.index(os.uname().machine)]
+
+
+def _syscall(name: str, *args: Any) -> int:
+    return _libc("syscall", _syscall_number(name), *args)
+
+
+def _launch(argv: list[str], plan: _Json | None) -> None:
+    """Run a command, confined by `plan` if there is one, and end all that it has started.
+
+    Anything on standard input, or its end, kills the command.
+    """
+    import _thread
+
+    has_namespaces = bool(plan and plan["view"])
+    if plan and has_namespaces:
+        _enter_namespaces(plan["view"])  # From here on, this is the first process in them.
+    else:
+        _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children.
+    command = os.fork()
+    if not command:
+        _become_command(argv, plan)
+
+    def kill_when_told() -> None:
+        os.read(0, 1)
+        os.kill(command, _SIGKILL)
+
+    _thread.start_new_thread(kill_when_told, ())
+    code = _wait_for(command)
+    if not has_namespaces:  # In them, our own end is that of all the others.
+        _kill_descendants()
+    os._exit(code)
+
+
+def _wait_for(pid: int) -> int:
+    """A child's exit code, as a shell would give it. Other children are reaped meanwhile."""
+    while True:
+        ended, status = os.wait()
+        if ended == pid:
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+
+
+def _kill_descendants() -> None:
+    """Kill our children, then theirs as they become ours, until there are none."""
+    while True:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return
+        killed = 0
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            try:
+                with open(f"/proc/{pid}/stat", "rb") as file:
+                    parent = int(file.read().rpartition(b")")[2].split()[1])
+                if parent == os.getpid():
+                    os.kill(int(pid), _SIGKILL)
+                    killed += 1
+            except (OSError, IndexError):
+                continue  # It has ended, or is another user's.
+        if not killed:
+            return
+        os.wait()
+
+
+def _become_command(argv: list[str], plan: _Json | None) -> None:
+    import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`: 4 ms.
+
+    try:
+        os.setpgid(0, 0)  # A script's `kill 0` must not reach the launcher.
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python has set these to be ignored.
+            _signal.signal(number, _signal.SIG_DFL)
+        if plan:
+            _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            _restrict_files(plan["landlock"], plan["rules"])
+            _restrict_syscalls(bool(plan["view"]), plan["freezes_metadata"])
+            _drop_capabilities(plan["is_root"])
+        os.execv(argv[0], argv)
+    except (OSError, ValueError) as error:
+        print(f"the command can't start: {error}", flush=True)
+        os._exit(126)
+
+
+# -- Namespaces
+
+
+def _enter_namespaces(view: _Json) -> None:
+    """Move into new namespaces, with the file system that `view` describes.
+
+    If the machine refuses, this prints the view's `refusal` and exits. A failure that a command
+    could have arranged, by what it left in the workspace, must not look like that.
+    """
+    root = view["root"]
+    is_machines_fault = True
+    try:
+        _unshare()
+        first_process = os.fork()
+        if first_process:
+            os._exit(_wait_for(first_process))
+        _libc("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
+        _libc("mount", "tmpfs", root, "tmpfs", 0, "mode=755")
+        _mount_system_folders(root)
+        _start_loopback()
+        is_machines_fault = False
+        _mount_view(view)
+        is_machines_fault = True
+        os.chdir(root)
+        _syscall("pivot_root", ".", ".")
+        _libc("umount2", ".", _MNT_DETACH)
+        os.chdir(view["start"])
+    except OSError as error:
+        print(view["refusal"] if is_machines_fault else "the command can't be confined:", error)
+        sys.stdout.flush()
+        os._exit(126)
+
+
+def _unshare() -> None:
+    kinds = _CLONE_NEWNS | _CLONE_NEWIPC | _CLONE_NEWPID | _CLONE_NEWNET
+    user = os.geteuid()
+    group = os.getegid()
+    try:
+        _libc("unshare", kinds)  # Root needs no user namespace, and would lose other users' files.
+    except PermissionError:
+        _libc("unshare", kinds | _CLONE_NEWUSER)
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, text in maps.items():
+            with open(f"/proc/self/{name}", "wb") as file:
+                file.write(text.encode())
+
+
+def _start_loopback() -> None:
+    import _socket
     import struct
 
-    libc = ctypes.CDLL(None, use_errno=True)
-
-    def call(function: Any, *args: Any) -> Any:
-        result = function(*(ctypes.c_long(each) if type(each) is int else each for each in args))
-        if result < 0:
-            raise SystemExit(f"the command can't be confined: {os.strerror(ctypes.get_errno())}")
-        return result
-
-    def restrict_files() -> None:
-        everything, devices, of_files = (1 << 15) - 1, 1 << 6 | 1 << 11, 0b111 | 1 << 14
-        rights = {"list": 0b1000, "read": 0b1101, "write": everything & ~devices}
-        scopes = struct.pack("QQ", 0, 0b11) if version >= 6 else b""  # no signals to others
-        attributes = struct.pack("Q", everything) + scopes
-        ruleset = call(libc.syscall, 444, attributes, len(attributes), 0)
-        for path, level in grants:
-            if os.path.exists(path):
-                handle = os.open(path, os.O_PATH)
-                allowed = rights[level] & (everything if os.path.isdir(path) else of_files)
-                if allowed:
-                    call(libc.syscall, 445, ruleset, 1, struct.pack("=Qi", allowed, handle), 0)
-                os.close(handle)
-        call(libc.syscall, 446, ruleset, 0)
-
-    def restrict_sockets() -> None:
-        """Landlock lets UDP and Unix sockets through; a seccomp filter does not."""
-        architecture, socket, socketpair = machine
-        load, mask, if_equal, if_at_least, answer = 0x20, 0x54, 0x15, 0x35, 0x06
-        program = [  # the operation, the steps to skip if true and if false, and the operand
-            (load, 0, 0, 4),
-            (if_equal, 0, 10, architecture),
-            (load, 0, 0, 0),
-            (if_at_least, 8, 0, 1 << 30),  # the x32 calls
-            (if_equal, 7, 0, socket),
-            (if_equal, 6, 0, 425),  # io_uring_setup
-            (if_equal, 0, 4, socketpair),
-            (load, 0, 0, 24),
-            (mask, 0, 0, 0xF),
-            (if_equal, 1, 0, 1),  # A stream or packet pair can't be aimed elsewhere.
-            (if_equal, 0, 1, 5),
-            (answer, 0, 0, 0x7FFF0000),  # allow
-            (answer, 0, 0, 0x00050000 | 13),  # "Permission denied"
-        ]
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-        call(libc.prctl, 22, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0)
-
-    call(libc.prctl, 38, 1, 0, 0, 0)  # No new privileges, so that dropped ones stay dropped.
-    restrict_files()
-    restrict_sockets()
-    kept = (
-        0b10 if os.geteuid() == 0 else 0
-    )  # Root may still ignore file modes, but not look into our /proc.
-    call(libc.capset, struct.pack("Ii", 0x20080522, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for ignored in (_signal.SIGPIPE, _signal.SIGXFSZ):  # by Python, and so by all that it starts
-        _signal.signal(ignored, _signal.SIG_DFL)
-    try:
-        os.execv("/bin/sh", ["sh", "-c", command])
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"the command can't start: {error}") from None
+    sock = _socket.socket()
+    _libc("ioctl", sock.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    sock.close()
 
 
-def _around(folder: Path, hidden: set[Path]) -> Iterator[tuple[str, str]]:
-    """Grants to read `folder` but for the `hidden` paths in it: Landlock has no exceptions."""
-    if folder in hidden:
-        return
-    inside = {path for path in hidden if str(path).startswith(os.path.join(folder, ""))}
-    yield str(folder), "list" if inside else "read"
-    for entry in _entries(folder) if inside else ():
-        if not entry.is_symlink():
-            yield from _around(Path(entry.path), inside)
+def _bind(source: str, target: str) -> None:
+    _libc("mount", source, target, None, _MS_BIND | _MS_REC, None)
 
 
-def _linked(note: Path, label: str = "") -> Path:
-    """The path that one of git's small files names. Raises OSError if there is none."""
-    text = note.read_text("utf-8", "replace") if note.is_file() else ""
-    if not text.strip() or "\0" in text:
-        raise FileNotFoundError(note)
-    return Path(os.path.realpath(note.parent / text.removeprefix(label).strip()))
+def _make_read_only(path: str, flags: int) -> None:
+    import struct
+
+    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+    _syscall("mount_setattr", _AT_FDCWD, path, flags, attributes, len(attributes))
 
 
-def _program_folders(home: Path, root: Path) -> set[Path]:
-    """Where the system's programs, and the user's own on PATH, keep what they need."""
-    folders = {Path(each) for each in (*_SYSTEM_FOLDERS.split(), sys.prefix, sys.base_prefix)}
-    folders.update(*map(home.glob, _TOOLS_AT_HOME.split()))
-    for entry in map(Path, filter(os.path.isabs, os.get_exec_path())):
-        folders.add(entry)
-        if entry.name in ("bin", "shims") and entry.parent not in (
-            home,
-            home / ".local",
-        ):  # a venv, a pyenv
-            folders.update(entry.parent / name for name in _BESIDE_PROGRAMS.split())
-    with suppress(OSError):  # A linked worktree's repository, if that owns up to the link.
-        own = _linked(root / ".git", "gitdir:")
-        if _linked(own / "gitdir").samefile(root / ".git") and not own.is_relative_to(root):
-            folders.add(own.parent.parent)
-    found = {Path(os.path.realpath(each)) for each in folders if os.path.exists(each)}
-    return {each for each in found if not home.is_relative_to(each)}
+def _make_mount_point(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.lexists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.close(os.open(target, os.O_CREAT))
 
 
-# == 14. Built-in tools ===========================================================================
-# Files, commands and the web, for a model that may have read something hostile. A `_Workspace`
-# decides which paths may be touched. The tools are methods of `_FileTools`, `_ShellTools` and
-# `_WebTools`, and the model reads their docstrings. `_BUILT_IN_TOOLS`, at the end, lists them.
-# A tool raises ToolError to tell the model what went wrong and what to do instead.
+def _mount_system_folders(root: str) -> None:
+    """Give the new root a /proc of its own, and a /dev with only what is harmless."""
+    for folder, kind, options in (
+        ("/proc", "proc", None),
+        ("/dev/shm", "tmpfs", None),
+        ("/dev/pts", "devpts", "newinstance,ptmxmode=0666"),
+    ):
+        os.makedirs(root + folder)
+        _libc("mount", kind, root + folder, kind, 0, options)
+    for device in ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"):
+        _make_mount_point(device, root + device)
+        _bind(device, root + device)
+        _make_read_only(root + device, 0)  # It can still be written to, but not changed.
+    os.symlink("pts/ptmx", f"{root}/dev/ptmx")
+    os.symlink("/proc/self/fd", f"{root}/dev/fd")
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        os.symlink(f"fd/{number}", f"{root}/dev/{name}")
 
-_LEVELS = ("read", "write", "full")
-_MAX_FILE = 32 * 2**20  # A larger file can't be changed, since undo keeps a copy.
-_MAX_MATCHES = 200
-_MAX_DOWNLOAD = 5 * 2**20
-_DOWNLOAD_TIMEOUT = 30.0
+
+def _mount_view(view: _Json) -> None:
+    """Fill the new root. Each of the view's `mounts` is a path, and how it is to be shown."""
+    root = view["root"]
+    stand_in = f"{root}/dev/hidden"
+    with open(stand_in, "wb") as file:
+        file.write(_STAND_IN.encode())
+    os.mkdir(f"{root}/dev/empty")
+    sources = {
+        "stand-in": stand_in,
+        "empty": f"{root}/dev/empty",
+        "sealed": f"{root}/proc/sys/vm/drop_caches",  # It is a file that not even root can read.
+    }
+    for link, target in view["links"]:
+        os.makedirs(os.path.dirname(root + link), exist_ok=True)
+        os.symlink(target, root + link)
+    for path, kind in view["mounts"]:
+        if os.path.exists(root + path if kind in sources else path):
+            _make_mount_point(path, root + path)
+            _bind(sources.get(kind, path), root + path)
+            if kind != "writable":
+                _make_read_only(root + path, _AT_RECURSIVE)
+    _make_read_only(root, 0)
+
+
+# -- Landlock and seccomp
+
+
+def _restrict_files(version: int, rules: list[tuple[str, str]]) -> None:
+    """Give up all files but those in `rules`, each of which may "list", "read" or "write"."""
+    import struct
+
+    rights = _LANDLOCK_RIGHTS
+    handled = (rights["truncate"] << 1) - 1 | (rights["resolve_unix"] if version >= 9 else 0)
+    for_files = rights["execute"] | rights["write_file"] | rights["read_file"] | rights["truncate"]
+    allowed = {
+        "list": rights["read_dir"],
+        "read": rights["read_dir"] | rights["read_file"] | rights["execute"],
+        "write": handled & ~rights["make_devices"],
+    }
+    attributes = struct.pack("Q", handled)
+    if version >= 6:
+        attributes += struct.pack("QQ", 0, _LANDLOCK_SCOPE_SOCKETS_AND_SIGNALS)
+    ruleset = _syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+    for path, kind in rules:
+        try:
+            handle = os.open(path, os.O_PATH)
+        except OSError:
+            continue
+        access = allowed[kind] if os.path.isdir(path) else allowed[kind] & for_files
+        if access:
+            rule = struct.pack("=Qi", access, handle)
+            _syscall("landlock_add_rule", ruleset, _LANDLOCK_RULE_PATH_BENEATH, rule, 0)
+        os.close(handle)
+    _syscall("landlock_restrict_self", ruleset, 0)
+
+
+def _restrict_syscalls(has_namespaces: bool, freezes_metadata: bool) -> None:
+    """Refuse the sockets that lead outside, and if asked to, changes of modes, owners and times."""
+    import _socket
+    import ctypes
+    import struct
+
+    # A step of the filter has an operation, the steps to skip if true and if false, and an operand.
+    load = 0x20
+    mask = 0x54
+    if_equal = 0x15
+    if_at_least = 0x35
+    allow = (0x06, 0, 0, 0x7FFF0000)
+    deny = (0x06, 0, 0, 0x00050000 | 13)  # The call fails with "Permission denied".
+    pretend = (0x06, 0, 0, 0x00050000)  # The call does nothing, and succeeds.
+    load_number = (load, 0, 0, 0)
+    load_architecture = (load, 0, 0, 4)
+    first_x32_number = 1 << 30
+
+    def load_argument(index: int) -> Any:
+        return (load, 0, 0, 16 + 8 * index)
+
+    def when(value: int | None, *steps: Any) -> list[Any]:
+        return [] if value is None else [(if_equal, 0, len(steps), value), *steps]
+
+    def on_call(name: str, *steps: Any) -> list[Any]:
+        return when(_syscall_number(name), *steps)
+
+    def among(values: list[int], verdict: Any, otherwise: Any) -> list[Any]:
+        return [*(step for value in values for step in when(value, verdict)), otherwise]
+
+    architecture = _AUDIT_ARCHITECTURES[_MACHINES.index(os.uname().machine)]
+    program = [load_architecture, (if_equal, 1, 0, architecture), deny]
+    program += [load_number, (if_at_least, 0, 1, first_x32_number), deny]
+    for name in ("io_uring_setup", "add_key", "request_key", "keyctl"):
+        program += on_call(name, deny)
+    if has_namespaces:  # There, these reach only the command's own loopback and files.
+        families = [_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6, _socket.AF_NETLINK]
+        program += on_call("socket", load_argument(0), *among(families, allow, deny))
+    else:  # A pair of these types can't be aimed elsewhere.
+        pairs = among([_socket.SOCK_STREAM, _socket.SOCK_SEQPACKET], allow, deny)
+        program += on_call("socket", deny)
+        program += on_call("socketpair", load_argument(1), (mask, 0, 0, 0xF), *pairs)
+    if freezes_metadata:
+        # `touch` and `cp` make these calls on the file that they have just made in $TMPDIR.
+        program += on_call("fchmod", pretend)
+        program += on_call("utimensat", load_argument(1), *among([0], pretend, deny))
+        set_flags = [0x40086602, 0x401C5820]  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR
+        program += on_call("ioctl", load_argument(1), *among(set_flags, deny, allow))
+        for name in (*_SYSCALLS, *_MACHINE_SYSCALLS):
+            if any(word in name for word in ("chmod", "chown", "utime", "xattr", "setattr")):
+                program += on_call(name, deny)
+    program.append(allow)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    _libc("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, 0, 0)
+
+
+def _drop_capabilities(is_root: bool) -> None:
+    """Root may still ignore file modes, but may not look into other processes or mount."""
+    import struct
+
+    kept = _CAP_DAC_OVERRIDE if is_root else 0
+    header = struct.pack("Ii", _CAPABILITY_VERSION_3, 0)
+    _libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+
+
+# == 15. Workspace ================================================================================
+# Which paths the model may touch. A `_Workspace` has the rules, and applies them to the paths that
+# the file tools get. A command gets no paths, so a `_CommandRunner` must find beforehand all that
+# the rules hide, by a `_Survey` of the tree and by asking the `_Repository`. It turns that into a
+# plan for the sandbox. Git's patterns, for searching, come last.
+
 _SECRET_FILE = (
     r"(?i)(?!.*\.(example|sample|template|dist|pub)$)"
     r"(\.env([._-].*)?|\.envrc|.*\.(env|pem|key|p12|pfx|ppk)|id_(rsa|dsa|ecdsa|ed25519).*"
-    r"|\.(prometheus|ssh|aws|gnupg|netrc|npmrc|pypirc|pgpass|git-credentials)"
-    r"|credentials\.(json|toml))"
+    r"|\.(prometheus|ssh|aws|gnupg|netrc|npmrc|pypirc|pgpass|git-credentials|terraformrc)"
+    r"|credentials\.(json|toml|tfrc\.json)|.*\.tfstate(\..*)?|.*\.tfvars(\.json)?)"
 )
 _PRIVATE_KEY = (
     rb"(?:\xef\xbb\xbf)?(?:(?:[ \t\r]|Bag Attr|Key Attr).*\n|\n){0,20}"
     rb"-----BEGIN [A-Z ]*PRIVATE KEY"
 )
+# A survey does not open files with these endings to see whether they are private keys.
+_NEVER_A_KEY = (
+    ".py .pyc .pyi .so .js .mjs .cjs .ts .tsx .jsx .map .json .md .rst .html .css .c .h .cc .cpp "
+    ".hpp .o .a .go .rs .rb .php .java .class .jar .xml .svg .png .jpg .gif .woff2 .mo .gz"
+)
+# These files can be read, but the keys in them are masked.
+_SETTINGS_WITH_KEYS = (
+    ".mcp.json",
+    "mcp.json",
+    ".vscode/mcp.json",
+    ".cursor/mcp.json",
+    ".git/config",
+)
 # What is written in these folders runs later, outside the sandbox.
+_PROTECTED_FOLDERS = (".githooks", ".husky", "agents_config", "mcp_servers")
 _CODE_FOLDERS = (
-    ".git .githooks .husky .github .vscode .venv site-packages __pycache__ "
-    "agents_config mcp_servers"
-).split()
-_STATE_FILES = ("journal.db", "journal.db-wal", "token", "prometheus.log", "server.log")
+    *_PROTECTED_FOLDERS,
+    *".git .github .vscode .venv site-packages __pycache__".split(),
+)
+_STATE_FILES = ("journal.db", "token", "prometheus.log", "server.log")
 
 
-def _holds_private_key(path: Path) -> bool:
+def _folded(name: str) -> str:
+    """A file's name in the one form of all that Windows or macOS take for the same."""
+    if not name.isascii():
+        import unicodedata
+
+        letters = unicodedata.normalize("NFKC", name)
+        name = "".join(char for char in letters if unicodedata.category(char) != "Cf")
+    return name.casefold().partition(":")[0].rstrip(". ")  # After a colon comes an NTFS stream.
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """Whether `path` is `folder` or is in it, on any system."""
+    inner = [_folded(name) for name in path.parts[: len(folder.parts)]]
+    return inner == [_folded(name) for name in folder.parts]
+
+
+def _is_secret_name(name: str) -> bool:
+    return bool(re.fullmatch(_SECRET_FILE, _folded(name)))
+
+
+def _is_virtual_environment(folder: str | Path) -> bool:
+    return os.path.isfile(os.path.join(folder, "pyvenv.cfg"))
+
+
+def _holds_private_key(path: str | Path) -> bool:
     with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
+        if os.path.isfile(path):
+            with open(path, "rb", buffering=0) as file:
                 return bool(re.match(_PRIVATE_KEY, file.read(1024)))
     return False
 
 
-def _shadows_a_module(path: Path) -> bool:
+def _replaces_a_module(path: Path) -> bool:
     """Whether the runner, at its next start, could import `path` in place of another module."""
-    from importlib.machinery import PathFinder
-
-    beside = Path(__file__).resolve().parent
-    is_module = path.suffix.lower() in (".py", ".pyc", ".so", ".pyd")
-    if not (is_module and path.parent.is_relative_to(beside)):
+    runner = Path(__file__).resolve()
+    is_module = _folded(path.name).endswith((".py", ".pyc", ".so", ".pyd"))
+    if not (is_module and path.parent.is_relative_to(runner.parent)):
         return False
-    module = path.relative_to(beside).parts[0].partition(".")[0].lower()
-    elsewhere = [folder for folder in sys.path if Path(folder).resolve() != beside]
-    tried = {*sys.stdlib_module_names, "org", "pydantic", Path(__file__).stem}  # `copy` tries org.
-    return module in tried or PathFinder.find_spec(module, elsewhere) is not None
+    module = _folded(path.relative_to(runner.parent).parts[0]).partition(".")[0]
+    if module in (runner.stem, "__future__", "pydantic"):
+        return True
+    return not _set_aside and module in (*sys.stdlib_module_names, "org")  # `copy` tries org.
 
 
 class _Workspace:
@@ -6190,7 +6827,7 @@ class _Workspace:
 
     def __init__(self, root: str | Path, private: Iterable[Path], code: Iterable[Path]) -> None:
         self.root = Path(root).expanduser().resolve()
-        self.private = {_state_folder(self.root), *private}
+        self.state_folders = {_state_folder(self.root), *private}
         self.code = {Path(__file__).resolve(), *code}
         if not self.root.is_dir():
             raise ConfigError(f"the root {root} is not a folder. Name one that exists.")
@@ -6202,10 +6839,11 @@ class _Workspace:
         # A loop of links ends the resolving early, with what follows it left unresolved.
         if not real.is_relative_to(self.root) or _real_path(real) != real:
             raise ToolError(f"{path} is outside the workspace. Use a path within {self.root}.")
-        has_secret_name = self.has_secret_name(given) or self.has_secret_name(real)
-        is_hidden = any(real.is_relative_to(hidden) for hidden in self.hidden())
+        has_secret_name = self._has_secret_name(given) or self._has_secret_name(real)
+        is_hidden = any(_is_within(real, hidden) for hidden in self._hidden_near(real))
         if has_secret_name or is_hidden or _holds_private_key(real):
             raise ToolError(f"{path} is refused: it may hold secrets. Go on without it.")
+        self.remember_settings()
         return real
 
     def locate_file(self, path: str) -> Path:
@@ -6225,37 +6863,64 @@ class _Workspace:
             return path.relative_to(self.root).parts
         return path.parts[-1:]
 
-    def has_secret_name(self, path: Path) -> bool:
-        names = self.parts(path)
-        if names[:1] == (".env",) and (self.root / ".env/pyvenv.cfg").exists():
-            names = names[1:]  # It is a virtual environment.
-        return any(re.fullmatch(_SECRET_FILE, name) for name in names)
-
-    def hidden(self) -> set[Path]:
-        """The state, and what the secret files at the top really are, since they may be links."""
-        names = filter(re.compile(_SECRET_FILE).fullmatch, os.listdir(self.root))
-        paths = [self.root / name for name in names]
-        hidden = {_real_path(path) for path in paths if self.has_secret_name(path)}
-        for state in self.private:
-            if self.root.is_relative_to(state):  # Hiding the folder would hide the workspace.
-                hidden.update(state / name for name in _STATE_FILES)
+    def state(self) -> set[Path]:
+        """The state folders, and the files of the journals that are kept elsewhere."""
+        paths = set()
+        files = set(_journal_paths)
+        for folder in self.state_folders:
+            if self.root.is_relative_to(folder):  # Hiding the folder would hide the workspace.
+                files.update(folder / name for name in _STATE_FILES)
             else:
-                hidden.add(state)
+                paths.add(folder)
+        for file in files:
+            if file.parent not in paths and str(file).startswith(str(self.root)):
+                paths.update(Path(f"{file}{end}") for end in ("", "-wal", "-shm", "-locks"))
+        return paths
+
+    def remember_settings(self) -> None:
+        """Have the keys in the project's MCP files and in git's config masked."""
+        paths = [os.path.join(self.root, name) for name in _SETTINGS_WITH_KEYS]
+        paths += [*_git_settings_at_home(), os.path.expanduser("~/.cargo/config.toml")]
+        for folder in {self.root / "mcp_servers", *self.code}:
+            paths += [
+                entry.path for entry in _entries(folder) if entry.name.endswith((".json", ".py"))
+            ]
+        for path in paths:
+            _secrets.remember_file(path)
+
+    def _has_secret_name(self, path: Path) -> bool:
+        return any(
+            _is_secret_name(step.name) and not _is_virtual_environment(step)
+            for step in (path, *path.parents)[: len(self.parts(path))]
+        )
+
+    def _hidden_near(self, path: Path) -> set[Path]:
+        """The state, and the secret files on the way to `path`, which may be links to others.
+
+        Their values are masked from now on, since a file near them may repeat one.
+        """
+        hidden = self.state()
+        for folder in (path, *path.parents)[: len(self.parts(path)) + 1]:
+            with suppress(OSError):
+                for name in filter(re.compile(_SECRET_FILE).fullmatch, os.listdir(folder)):
+                    if not _is_virtual_environment(folder / name):
+                        hidden.add(_real_path(folder / name))
+                        _secrets.remember_file(folder / name)
         return hidden
 
     def runs_later(self, path: str) -> bool:
         """Whether what is written to `path` could later run outside the sandbox."""
         real = self.locate(path)
-        names = {name.lower() for name in (*self.parts(real), *self.parts(self.root / path))}
+        names = {_folded(name) for name in (*self.parts(real), *self.parts(self.root / path))}
         places = {*self.code, *(_real_path(self.root / name) for name in _CODE_FOLDERS)}
-        folded = Path(str(real).lower())
-        is_in_place = any(folded.is_relative_to(str(place).lower()) for place in places)
-        return is_in_place or not names.isdisjoint(_CODE_FOLDERS) or _shadows_a_module(real)
+        if repository := _Repository.around(self.root):
+            places.update(repository.hooks_and_config())
+        is_in_place = any(_is_within(real, place) for place in places)
+        return is_in_place or not names.isdisjoint(_CODE_FOLDERS) or _replaces_a_module(real)
 
     def walk(self, start: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         """The parts of each file below the folder `start`, but for what is secret or ignored."""
-        hidden = set(map(str, self.hidden()))
-        is_secret = re.compile(_SECRET_FILE).fullmatch
+        hidden = set(map(str, self._hidden_near(self.root.joinpath(*start))))
         inherited = []
         for depth in range(len(start)):
             inherited += _ignore_rules(self.root, start[:depth])
@@ -6270,14 +6935,552 @@ class _Workspace:
             for entry in entries:
                 parts = (*folder, entry.name)
                 is_folder = entry.is_dir(follow_symlinks=False)
-                is_private = entry.name == ".git" or is_secret(entry.name) or entry.path in hidden
-                if is_private or _is_ignored(parts, is_folder, rules):
+                if _is_secret_name(entry.name):
+                    _secrets.remember_file(entry.path)
+                elif (
+                    entry.name == ".git"
+                    or entry.path in hidden
+                    or _is_ignored(parts, is_folder, rules)
+                ):
                     continue
-                if is_folder:
+                elif is_folder:
                     subfolders.append((parts, rules))
                 elif entry.is_file(follow_symlinks=False):
                     yield parts
             stack += reversed(subfolders)
+
+
+# -- Git
+
+
+def _git_settings_at_home() -> list[str]:
+    """The user's own config for git, with the files beside it that it may include."""
+    home = os.path.expanduser("~")
+    places = {home: (".gitconfig", ".gitignore"), f"{home}/.config/git": ("config",)}
+    return [
+        entry.path
+        for folder, starts in places.items()
+        for entry in _entries(folder)
+        if entry.name.startswith(starts)
+    ]
+
+
+def _path_in_note(note: Path, label: str = "") -> Path | None:
+    """The path that one of git's small files names."""
+    with suppress(OSError, ValueError):
+        if note.is_file() and (
+            text := note.read_text("utf-8", "replace").removeprefix(label).strip()
+        ):
+            return _real_path(note.parent / text)
+    return None
+
+
+class _Repository(NamedTuple):
+    """A git repository: the top of its working tree, its own git folder, and the shared one."""
+
+    top: Path
+    git_folder: Path
+    common_folder: Path
+
+    @classmethod
+    def around(cls, folder: Path) -> _Repository | None:
+        """The repository that `folder` is in."""
+        for top in (folder, *folder.parents):
+            if os.path.lexists(top / ".git"):
+                return cls.at(top)
+        return None
+
+    @classmethod
+    def at(cls, top: Path) -> _Repository | None:
+        """The repository at `top`. A `.git` that points elsewhere must be owned up to there."""
+        marker = top / ".git"
+        if os.path.isdir(marker) and not marker.is_symlink():
+            return cls(top, marker, marker)
+        own = _path_in_note(marker, "gitdir:")
+        if own and _path_in_note(own / "gitdir") == marker:  # a linked worktree
+            return cls(top, own, own.parent.parent)
+        if own and any(own.is_relative_to(above / ".git/modules") for above in top.parents):
+            return cls(top, own, own)  # a submodule
+        return None
+
+    def git(self, *args: str, given: Iterable[str | Path] = ()) -> list[str]:
+        """The NUL-separated output of a git command that changes nothing and runs no hook."""
+        import subprocess
+
+        program = _find_program("git", outside=self.top)
+        if not program:
+            return []
+        done = subprocess.run(
+            [program, "-c", "core.fsmonitor=", "-c", "safe.directory=*", "-C", self.top, *args],
+            input=b"\0".join(map(os.fsencode, given)),
+            capture_output=True,
+            env={name: value for name, value in os.environ.items() if not name.startswith("GIT_")},
+        )
+        return os.fsdecode(done.stdout).split("\0")[:-1]
+
+    def files(self, *args: str) -> set[str]:
+        """The absolute paths that `git ls-files` lists."""
+        names = self.git("--literal-pathspecs", "ls-files", "-z", *args)
+        return {os.path.normpath(self.top / name) for name in names}
+
+    def tracked(self, paths: Sequence[str | Path]) -> set[str]:
+        """The tracked files at or below `paths`."""
+        return self.files("--", *map(str, paths if len(paths) < 500 else []))
+
+    def ignored(self, paths: Iterable[str]) -> set[str]:
+        return set(self.git("check-ignore", "-z", "--stdin", given=paths))
+
+    def index_version(self) -> object:
+        """A value that changes when git's index does."""
+        with suppress(OSError):
+            return (self.git_folder / "index").stat().st_ctime_ns
+        return None
+
+    def hooks_and_config(self) -> list[Path]:
+        """The paths, present or not, through which git could be made to run a program."""
+        common = self.common_folder
+        folders = [common, *map(Path, _entries(common / "worktrees"))]
+        modules = [common / "modules"]
+        for folder in modules:  # The list grows as we go.
+            is_repository = (folder / "HEAD").exists()
+            folders += [folder] if is_repository else []
+            inner = _entries(folder / "modules" if is_repository else folder)
+            modules += [Path(entry) for entry in inner if entry.is_dir()]
+        names = ("hooks", "config", "config.worktree", "commondir", "gitdir")
+        paths = [folder / name for folder in folders for name in names]
+        if self.git_folder != self.top / ".git":
+            paths.append(self.top / ".git")
+        with suppress(OSError):
+            config = (common / "config").read_text("utf-8", "replace")
+            for key, value in re.findall(r'(?im)^\s*(hooksPath|path)\s*=\s*"?([^"\n]+)', config):
+                base = common if key.lower() == "path" else self.top  # `path` is an include.
+                paths.append(_real_path(base / os.path.expanduser(value.strip())))
+        return paths
+
+
+# -- Confining a command to the workspace
+
+_SYSTEM_FOLDERS = "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /nix /snap /sys"
+_SYSTEM_SECRETS = (
+    "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private /etc/environment"
+)
+# The toolchains and the downloaded packages in a home folder. Credentials lie beside many of them.
+_TOOLS_AT_HOME = """
+    .config/git/ignore .config/git/attributes .local/lib .local/pipx/venvs .local/share/pipx/venvs
+    .local/share/uv/python .local/share/uv/tools .local/share/virtualenvs .virtualenvs
+    .cache/pypoetry/virtualenvs .pyenv/versions .local/share/mise/installs .asdf/installs .rustup
+    .cargo/bin .cargo/registry .cargo/git .cargo/config.toml go/pkg/mod .nvm/versions
+    .local/share/pnpm .bun/install .m2/repository .gradle/caches .gradle/wrapper .sdkman/candidates
+    .nuget/packages .gem/ruby .rbenv/versions
+"""
+_TOOLS_BY_VARIABLE = {
+    "CARGO_HOME": "bin registry git config.toml",
+    "RUSTUP_HOME": ".",
+    "GOPATH": "pkg/mod",
+    "GOMODCACHE": ".",
+    "JAVA_HOME": ".",
+}
+_BESIDE_PROGRAMS = (
+    "bin lib lib64 libexec include share versions version plugins pyenv.d rbenv.d pyvenv.cfg"
+)
+# Above the workspace, test runners look for these, whether git tracks them or not.
+_NEEDED_ABOVE = """
+    .gitignore .gitattributes pyproject.toml pytest.ini tox.ini setup.cfg conftest.py __pycache__
+    .venv venv package.json tsconfig.json node_modules Cargo.toml Cargo.lock go.mod go.sum go.work
+""".split()
+
+
+class _Survey:
+    """Finds the notable entries of a tree, at any depth. Only a folder that has changed is reread.
+
+    Their kinds are "secret", "closed" (a folder to hide whole), "socket", "git" and "venv".
+    """
+
+    def __init__(self, top: Path) -> None:
+        self.top = str(top)
+        # For each folder: when it last changed, its subfolders, and its notable entries.
+        self._folders: dict[str, tuple[int, list[str], list[tuple[str, str]]]] = {}
+
+    def refresh(self) -> tuple[list[tuple[str, str]], list[str]]:
+        """The notable paths with their kinds; and the folders that have changed."""
+        # A folder that changes again within one tick of the clock keeps its time.
+        settled = time.time_ns() - 20_000_000
+        notable = []
+        changed = []
+        folders = [self.top]
+        for folder in folders:  # The list grows as we go.
+            try:
+                version = os.stat(folder).st_ctime_ns
+                known = self._folders.get(folder)
+                if not known or known[0] != version:
+                    _check_stopped()
+                    known = (version if version < settled else 0, *self._read(folder))
+                    self._folders[folder] = known
+                    changed.append(folder)
+                folders += known[1]
+                notable += known[2]
+            except OSError:
+                notable.append((folder, "closed"))
+        return notable, changed
+
+    def _read(self, folder: str) -> tuple[list[str], list[tuple[str, str]]]:
+        is_in_secret_folder = any(
+            _is_secret_name(step.name) and not _is_virtual_environment(step)
+            for step in (Path(folder), *Path(folder).parents)
+            if len(str(step)) > len(self.top)
+        )
+        never_a_key = tuple(_NEVER_A_KEY.split())
+        subfolders = []
+        notable = []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name in (".git", "pyvenv.cfg"):
+                    notable.append((folder, "git" if entry.name == ".git" else "venv"))
+                elif entry.name == _STATE:
+                    notable.append((os.path.realpath(entry), "closed"))
+                elif entry.is_dir(follow_symlinks=False):
+                    subfolders.append(entry.path)
+                elif is_in_secret_folder or _is_secret_name(entry.name):
+                    if not _holds_only_certificates(entry.path):
+                        notable.append((os.path.realpath(entry), "secret"))
+                elif entry.is_file(follow_symlinks=False):
+                    if not entry.name.endswith(never_a_key) and _holds_private_key(entry.path):
+                        notable.append((entry.path, "secret"))
+                elif not entry.is_symlink():
+                    notable.append((entry.path, "socket"))
+        return subfolders, notable
+
+
+def _holds_only_certificates(path: str) -> bool:
+    """Whether a .pem file is public, like the trust roots that many packages bring."""
+    with suppress(OSError):
+        if path.endswith(".pem") and os.path.isfile(path):
+            with open(path, "rb") as file:
+                kinds = re.findall(rb"-----BEGIN ([A-Z ]+)", file.read(_MAX_SECRET_FILE))
+            return bool(kinds) and set(kinds) <= {b"CERTIFICATE", b"PUBLIC KEY"}
+    return False
+
+
+def _program_paths(environments: Iterable[str]) -> set[str]:
+    """Where the system's programs, and the user's own, keep what they need.
+
+    `environments` are virtual environments, whose Python may be anywhere.
+    """
+    home = os.path.expanduser("~")
+    paths = {*_SYSTEM_FOLDERS.split(), *_git_settings_at_home(), sys.prefix, sys.base_prefix}
+    paths.update(os.path.join(home, name) for name in _TOOLS_AT_HOME.split())
+    for variable, names in _TOOLS_BY_VARIABLE.items():
+        if os.path.isabs(folder := os.environ.get(variable, "")):
+            paths.update(os.path.normpath(os.path.join(folder, name)) for name in names.split())
+    bins = [os.path.normpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
+    for environment in (
+        *environments,
+        *filter(_is_virtual_environment, map(os.path.dirname, bins)),
+    ):
+        python = os.path.join(environment, "bin", "python")
+        prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
+        # A command can make such a link, so it counts only if a real Python is at its end.
+        if any(os.path.isfile(f"{entry.path}/os.py") for entry in _entries(f"{prefix}/lib")):
+            paths.update((python, f"{prefix}/bin", f"{prefix}/lib", f"{prefix}/include"))
+    for folder in bins:
+        paths.add(folder)
+        parent, name = os.path.split(folder)
+        if name in ("bin", "shims") and parent not in (home, f"{home}/.local", "/usr", "/"):
+            paths.update(f"{parent}/{beside}" for beside in _BESIDE_PROGRAMS.split())
+    return set(filter(os.path.exists, paths))
+
+
+def _follow_links(path: str, links: dict[str, str]) -> str:
+    """The real path of one that exists. The links on the way to it are added to `links`."""
+    real = ""
+    for name in path.split("/"):
+        step = os.path.normpath(f"{real}/{name}") if real or name else ""
+        if os.path.islink(step):
+            links[step] = os.readlink(step)
+            step = _follow_links(os.path.join(real or "/", links[step]), links)
+        real = step.rstrip("/")
+    return real or "/"
+
+
+def _is_below(path: str, folders: abc.Container[str]) -> bool:
+    """Whether one of `folders` is above `path`."""
+    while path := path.rpartition("/")[0]:
+        if path in folders:
+            return True
+    return False
+
+
+def _rules_around(readable: Iterable[str], hidden: set[str]) -> list[tuple[str, str]]:
+    """Landlock's rules to read some paths, but for the `hidden` ones in them.
+
+    Landlock has no exceptions, so a folder on the way to a hidden path is granted entry by entry.
+    """
+    on_the_way = {str(parent) for path in hidden for parent in PurePath(path).parents}
+    rules = []
+    paths = list(readable)
+    for path in paths:  # The list grows as we go.
+        if path in hidden:
+            continue
+        rules.append((path, "list" if path in on_the_way else "read"))
+        if path in on_the_way:
+            paths += [entry.path for entry in _entries(path) if not entry.is_symlink()]
+    return rules
+
+
+class _Namespaces:
+    """What this process has learnt of whether the machine lets it make namespaces."""
+
+    work: bool | None = None
+
+    @classmethod
+    def are_allowed(cls) -> bool:
+        is_unwanted = os.environ.get("PROMETHEUS_SANDBOX", "").lower() == "landlock"
+        return cls.work is not False and not is_unwanted
+
+
+class _CommandRunner:
+    """Runs commands in a workspace, each confined to its level."""
+
+    def __init__(self, workspace: _Workspace) -> None:
+        self.workspace = workspace
+        self._lock = threading.Lock()
+        self._survey: _Survey | None = None
+        self._surveyed: object = None  # what the next two were worked out from
+        self._covers: dict[str, str] = {}  # Each secret file, with how it is hidden.
+        self._private_above: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CommandRunner, (self.workspace,)
+
+    def run(self, command: str, level: str, timeout: float) -> tuple[int | str, _Clip, list[Path]]:
+        """Run a shell command.
+
+        Returns its exit code, or why it was stopped; its output; and the protected paths that it
+        created, which have been renamed.
+        """
+        import tempfile
+
+        with self._lock:
+            repository, notable = self._look_around()
+        if level == "full":
+            return (*self._start(command, {}, None).capture(timeout), [])
+        protected = self._protected(repository, notable) if level == "write" else []
+        before = {path: os.path.lexists(path) and _real_path(path) for path in protected}
+        with tempfile.TemporaryDirectory(prefix="prometheus-", ignore_cleanup_errors=True) as own:
+            scratch = os.path.realpath(f"{own}/tmp")
+            os.mkdir(scratch)
+            os.mkdir(f"{own}/root")
+            env = {"TMPDIR": scratch, "XDG_CACHE_HOME": scratch, "GIT_OPTIONAL_LOCKS": "0"}
+            while True:
+                plan = self._plan(level, scratch, repository, notable, protected)
+                code, output = self._start(command, env, plan).capture(timeout)
+                was_refused = plan["view"] and output.head.startswith(
+                    plan["view"]["refusal"].encode()
+                )
+                if plan["view"] and not _Namespaces.work:
+                    _Namespaces.work = not was_refused
+                if not was_refused or _Namespaces.work:
+                    return code, output, _rename_new(before)
+
+    def _start(self, command: str, variables: dict[str, str], plan: _Json | None) -> _Process:
+        secrets = _secrets.variables()
+        env = {name: value for name, value in os.environ.items() if name not in secrets} | variables
+        if _IS_WINDOWS:
+            env.setdefault("PYTHONIOENCODING", "utf-8")
+            return _Process(command, shell=True, cwd=self.workspace.root, env=env)
+        argv = [_shell(), "-c", command]
+        if sys.platform != "linux":
+            return _Process(argv, cwd=self.workspace.root, env=env)
+        return _start_python(
+            _launch, (argv, plan), ends_its_own=True, cwd=self.workspace.root, env=env
+        )
+
+    def _look_around(self) -> tuple[_Repository | None, list[tuple[str, str]]]:
+        """The repository that commands may use, and what is notable in it or in the workspace."""
+        root = self.workspace.root
+        repository = _Repository.around(root)
+        if repository:
+            tops = {repository.top, repository.common_folder.parent} - {root}
+            if any(map(_home().is_relative_to, tops)):
+                repository = None  # It may hold all that is in the home folder.
+        top = repository.top if repository else root
+        if not self._survey or self._survey.top != str(top):
+            self._survey = _Survey(top)
+        notable, changed = self._survey.refresh()
+        secrets = sorted({path for path, kind in notable if kind == "secret"})
+        for path in secrets:
+            _secrets.remember_file(path)
+        if repository:
+            _secrets.remember_file(repository.common_folder / "config")
+        self.workspace.remember_settings()
+        ignore_files = [os.path.getmtime(path) for path in [top / ".gitignore"] if path.exists()]
+        state = (secrets, repository and repository.index_version(), ignore_files)
+        if state != self._surveyed:
+            self._choose_covers(secrets)
+        has_changed_above = any(not Path(folder).is_relative_to(root) for folder in changed)
+        if repository and top != root and has_changed_above:
+            self._private_above |= self._untracked_above(repository)
+        self._surveyed = state
+        return repository, notable
+
+    def _choose_covers(self, secrets: list[str]) -> None:
+        """Decide how each secret file is hidden, so that git and the usual loaders keep working.
+
+        One that git tracks is not covered, or `git commit -a` would commit the cover. One that git
+        could add is sealed, for the same reason. The others get a stand-in.
+        """
+        by_repository: dict[_Repository | None, list[str]] = {}
+        for path in secrets:
+            by_repository.setdefault(_Repository.around(Path(path).parent), []).append(path)
+        covers = {}
+        for repository, paths in by_repository.items():
+            tracked = repository.tracked(paths) if repository else set()
+            ignored = repository.ignored(paths) if repository else set(paths)
+            for path in paths:
+                # A command must not uncover a file by adding it to the index.
+                if path in self._covers or path not in tracked:
+                    covers[path] = "stand-in" if path in ignored else "sealed"
+        self._covers = covers
+
+    def _untracked_above(self, repository: _Repository) -> set[str]:
+        """What is private in the rest of the repository. Git can show all that it tracks anyway."""
+        root = self.workspace.root
+        private = set()
+        paths = list(map(Path, repository.files("--others", "--directory")))
+        for path in paths:  # The list grows as we go.
+            if path.is_relative_to(root) or path.name in _NEEDED_ABOVE:
+                continue
+            if root.is_relative_to(path):
+                paths += map(Path, _entries(path))
+            else:
+                private.add(str(path))
+        return private
+
+    def _protected(
+        self, repository: _Repository | None, notable: list[tuple[str, str]]
+    ) -> list[Path]:
+        """The paths, present or not, that a command with write access may not change."""
+        from importlib.util import cache_from_source
+
+        root = self.workspace.root
+        runner = Path(__file__).resolve()
+        bytecode = Path(cache_from_source(str(runner)))
+        paths = [*self.workspace.code, *(root / name for name in (*_PROTECTED_FOLDERS, _STATE))]
+        paths += [
+            runner.with_suffix("") / "__init__.py",
+            bytecode.parent if bytecode.parent.exists() else bytecode,
+        ]
+        inner = [_Repository.at(Path(path)) for path, kind in notable if kind == "git"]
+        for other in {repository, *inner}:
+            paths += other.hooks_and_config() if other else []
+        writable = [root, repository.common_folder] if repository else [root]
+        return [path for path in paths if any(folder in path.parents for folder in writable)]
+
+    def _plan(
+        self,
+        level: str,
+        scratch: str,
+        repository: _Repository | None,
+        notable: list[tuple[str, str]],
+        protected: list[Path],
+    ) -> _Json:
+        """What `_launch` needs to confine a command."""
+        root = self.workspace.root
+        project = [root, *(repository or ())]
+        links: dict[str, str] = {}
+        readable = {*map(str, project), *self._readable_elsewhere(notable, links)}
+        writable = [scratch]
+        if level == "write":
+            writable += [str(root), str(repository.common_folder)] if repository else [str(root)]
+        hidden = dict(self._covers)
+        hidden.update((path, "sealed") for path, kind in notable if kind in ("closed", "socket"))
+        hidden.update((str(path), "sealed") for path in self.workspace.state())
+        hidden.update(dict.fromkeys(_SYSTEM_SECRETS.split(), "sealed"))
+        hidden = {path: cover for path, cover in hidden.items() if os.path.exists(path)}
+        outermost = sorted(path for path in readable if not _is_below(path, readable))
+        if _Namespaces.are_allowed():
+            view = {
+                "root": f"{os.path.dirname(scratch)}/root",
+                "start": str(root),
+                "refusal": f"namespaces are refused ({_new_id()}):",  # No command can guess it.
+                "links": [link for link in links.items() if not _is_below(link[0], readable)],
+                "mounts": _mounts(outermost, writable, protected, hidden),
+            }
+            rules = _rules_around([*outermost, "/proc"], self._private_above)
+            writable.append("/dev")
+        else:
+            view = None
+            # /proc/self is the shell's own. The other processes' command lines may hold secrets.
+            system = [entry.path for entry in _entries("/proc") if not entry.name.isdecimal()]
+            system += ["/dev/random", "/dev/urandom"]
+            rules = _rules_around([*outermost, *system], {*hidden, *self._private_above})
+            writable += [os.devnull, "/dev/zero", "/dev/shm"]
+        return {
+            "view": view,
+            "rules": [*rules, *((path, "write") for path in writable)],
+            "landlock": _landlock_version(),
+            "freezes_metadata": not view and level == "read",
+            "is_root": os.geteuid() == 0,
+        }
+
+    def _readable_elsewhere(
+        self, notable: list[tuple[str, str]], links: dict[str, str]
+    ) -> set[str]:
+        """The real paths of the programs, and of what test runners look for above the workspace."""
+        home = _home()
+        root = self.workspace.root
+        paths = _program_paths(path for path, kind in notable if kind == "venv")
+        for folder in root.parents:
+            if not home.is_relative_to(folder):
+                paths.update(filter(os.path.exists, (f"{folder}/{name}" for name in _NEEDED_ABOVE)))
+        too_wide = {str(folder) for folder in (home, *home.parents)}
+        readable = set()
+        for path in paths:
+            real = _follow_links(path, links)
+            # A command could point a link in the workspace at anything.
+            is_planted = path.startswith(f"{root}/") and path != real
+            if real not in too_wide and not is_planted:
+                readable.add(real)
+        return readable
+
+
+def _mounts(
+    readable: list[str], writable: list[str], protected: list[Path], hidden: dict[str, str]
+) -> list[tuple[str, str]]:
+    """The mounts of a command's view, in the order in which they are laid over each other."""
+    kept = sorted({str(_real_path(path)) for path in protected if path.exists()})
+    kept = [path for path in kept if _is_below(path, writable)]
+    # A mount point can't be renamed, so the folders around a protected path become mount points.
+    parents = {str(parent) for path in kept for parent in PurePath(path).parents}
+    pinned = [path for path in parents if _is_below(path, writable)]
+    mounts = [(path, "readable") for path in readable]
+    mounts += [(path, "writable") for path in sorted({*writable, *pinned})]
+    mounts += [(path, "readable") for path in kept]
+    for path, cover in sorted(hidden.items()):
+        mounts.append((path, "empty" if os.path.isdir(path) else cover))
+    return mounts
+
+
+def _rename_new(before: Mapping[Path, Path | bool]) -> list[Path]:
+    """Put aside the protected paths that a command has created, or has made links to elsewhere.
+
+    A mount can't protect what is not there. `before` has what each path led to, or False.
+    """
+    renamed = []
+    for path, target in before.items():
+        if os.path.lexists(path) and _real_path(path) != target:
+            aside = Path(f"{path}.blocked")
+            if os.path.lexists(aside):
+                aside = Path(f"{path}.{_new_id()}.blocked")
+            path.rename(aside)
+            renamed.append(path)
+    return renamed
+
+
+def _shell() -> str:
+    """The shell for commands. Models write `source` and `[[`, which take bash."""
+    system = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"
+    return _find_program("bash", system) or "/bin/sh"
 
 
 # -- Globs, and what git ignores
@@ -6374,6 +7577,23 @@ def _is_ignored(parts: Sequence[str], is_folder: bool, rules: list[_IgnoreRule])
     return False
 
 
+# == 16. Built-in tools ===========================================================================
+# Files, commands and the web, for a model that may have read something hostile. The tools are
+# methods of `_FileTools`, `_ShellTools` and `_WebTools`, and the model reads their docstrings.
+# `_BUILT_IN_TOOLS`, at the end, lists them. A tool gets its paths from `_Workspace.locate`, and
+# raises ToolError to tell the model what went wrong and what to do instead.
+
+_LEVELS = ("read", "write", "full")
+_MAX_FILE = 32 * 2**20  # A larger file can't be changed, since undo keeps a copy.
+_MAX_SEEN_FILE = 4 * 2**20  # No model can see all of a larger file, so we don't keep track.
+_MAX_MATCHES = 200
+_MAX_DOWNLOAD = 5 * 2**20
+_DOWNLOAD_TIMEOUT = 30.0
+_BOM = "\ufeff"
+_LEFT_OUT_NOTE = (
+    r"\[\.\.\. (?:[\d,]+ \w+ left out|shortened to fit)|\[Left out to fit the context: \d"
+)
+
 # -- Files
 
 
@@ -6402,6 +7622,35 @@ def _skip_lines(file: IO[bytes], count: int) -> int:
     return file.tell()
 
 
+def _read_lines(
+    file: IO[bytes], path: str, start_line: int, end_line: int | None
+) -> tuple[str, list[list[int]]]:
+    """A range of a file's lines, clipped if it is long; and the ranges of bytes that it shows."""
+    _decode_text(file.read(1024), path, whole=False)
+    file.seek(0)
+    start = _skip_lines(file, start_line - 1)
+    if end_line is None:
+        end = file.seek(0, os.SEEK_END)
+    else:
+        end = _skip_lines(file, end_line - start_line + 1)
+    if start == end and start_line > 1:
+        raise ToolError(f"{path} has fewer than {start_line} lines.")
+    file.seek(start)
+    if end - start <= _MAX_OUTPUT:
+        return _decode_text(file.read(end - start), path).removeprefix(_BOM), [[start, end]]
+    head = file.read(_MAX_OUTPUT * 3 // 4)
+    head = head[: head.rfind(b"\n") + 1] or head
+    file.seek(end - _MAX_OUTPUT // 4)
+    tail = file.read(_MAX_OUTPUT // 4)
+    tail = tail.partition(b"\n")[2] or tail.lstrip(bytes(range(0x80, 0xC0)))
+    advice = "This line is too long: use a command"
+    if whole_lines := head.count(b"\n"):
+        advice = f"Read on with start_line={start_line + whole_lines}"
+    gap = _gap_note(f"{end - start - len(head) - len(tail):,} bytes left out. {advice}.")
+    text = _decode_text(head, path, whole=False).removeprefix(_BOM) + gap + _decode_text(tail, path)
+    return text, [[start, start + len(head)], [end - len(tail), end]]
+
+
 def _nearest_line(text: str, old: str) -> str:
     """Advice for an edit whose `old` is not in `text`."""
     import difflib
@@ -6417,13 +7666,11 @@ def _nearest_line(text: str, old: str) -> str:
     return f"{hint}Read the file, and copy the text exactly, with its indentation."
 
 
-def _grep(pattern: str, paths: list[str], limit: int, private_key: bytes) -> None:
+def _grep(pattern: str, paths: list[str]) -> None:
     """Print the lines that match. This runs in a process of its own, so that it can be stopped."""
-    import re
-    import sys
-
     search = re.compile(pattern, re.MULTILINE).search
-    is_private_key = re.compile(private_key).match
+    is_private_key = re.compile(_PRIVATE_KEY).match
+    limit = _MAX_MATCHES
     # One search of a whole block rules most blocks out. That is slow or wrong only for a pattern
     # that can run over the end of a line, or looks at what is around it.
     by_line = re.search(r"\[\^|\\[AZzWD\dnxu]|[\[(|][^]]*\\s|\(\?[a-z]*s|\(\?<?!|^\^?\\s", pattern)
@@ -6464,7 +7711,43 @@ def _grep(pattern: str, paths: list[str], limit: int, private_key: bytes) -> Non
             continue
 
 
-_write_lock = threading.Lock()
+def _has_seen(content: bytes) -> bool:
+    """Whether the model has read or written all of a file with this content."""
+    known = _call_context.get().known_facts()
+    if known is None:
+        return True
+    digest = _digest(content)
+    ranges = [part for facts in known if facts.get("file") == digest for part in facts["ranges"]]
+    position = 0
+    for start, end in sorted(ranges):
+        if start <= position:
+            position = max(position, end)
+    return position >= len(content)
+
+
+def _check_no_stand_ins(path: str, old: str, new: str) -> None:
+    """Refuse to replace `old` by a text that has our marks in place of what they hid."""
+    if len(re.findall(_LEFT_OUT_NOTE, new)) > len(re.findall(_LEFT_OUT_NOTE, old)):
+        raise ToolError(
+            f"{path} was not changed: the text has a note that something was left out, in place "
+            "of the real text. Read that part, or change only what you need with edit_file."
+        )
+    known = _call_context.get().known_facts() or ()
+    if new.count(_MASK) > old.count(_MASK) and any("masked" in facts for facts in known):
+        raise ToolError(
+            f"{path} was not changed: {_MASK} only stands for a value that is hidden from you. "
+            "Use edit_file on the text around it, and leave the value alone."
+        )
+
+
+def _in_style_of(original: str, text: str) -> str:
+    """`text` with the byte order mark and the line endings of `original`."""
+    old_lines = re.findall(r"(.*?)(\r?\n)", original.removeprefix(_BOM))
+    if old_lines:
+        usual = Counter(ending for _, ending in old_lines).most_common(1)[0][0]
+        endings = dict(old_lines)  # In a file that mixes them, each line keeps its own.
+        text = re.sub(r"(?m)^(.*?)\r?\n", lambda line: line[1] + endings.get(line[1], usual), text)
+    return _BOM + text.removeprefix(_BOM) if original.startswith(_BOM) else text
 
 
 class _FileTools:
@@ -6484,41 +7767,39 @@ class _FileTools:
         start_line = max(start_line, 1)
         if end_line is not None and end_line < start_line:
             raise ToolError("end_line is before start_line. Leave it out to read to the end.")
-        with self.workspace.locate_file(path).open("rb") as file:
-            _decode_text(file.read(1024), path, whole=False)
-            file.seek(0)
-            start = _skip_lines(file, start_line - 1)
-            if end_line is None:
-                end = file.seek(0, os.SEEK_END)
-            else:
-                end = _skip_lines(file, end_line - start_line + 1)
-            if start == end and start_line > 1:
-                raise ToolError(f"{path} has fewer than {start_line} lines.")
-            file.seek(start)
-            if end - start <= _MAX_OUTPUT:
-                return _decode_text(file.read(end - start), path).removeprefix("\ufeff")
-            head = file.read(_MAX_OUTPUT * 3 // 4)
-            file.seek(end - _MAX_OUTPUT // 4)
-            tail = file.read(_MAX_OUTPUT // 4)
-        head = head[: head.rfind(b"\n") + 1] or head
-        tail = tail.partition(b"\n")[2] or tail.lstrip(bytes(range(0x80, 0xC0)))
-        advice = "This line is too long: use a command"
-        if whole_lines := head.count(b"\n"):
-            advice = f"Read on with start_line={start_line + whole_lines}"
-        gap = _gap_note(f"{end - start - len(head) - len(tail):,} bytes left out. {advice}.")
-        head_text = _decode_text(head, path, whole=False).removeprefix("\ufeff")
-        return head_text + gap + _decode_text(tail, path)
+        with self.workspace.locate_file(path).open("rb") as opened:
+            file: IO[bytes] = opened
+            content = None
+            if os.fstat(opened.fileno()).st_size <= _MAX_SEEN_FILE:
+                content = opened.read()
+                file = io.BytesIO(content)
+            text, ranges = _read_lines(file, path, start_line, end_line)
+        if content is not None:
+            _call_context.get().note(file=_digest(content), ranges=ranges)
+        return text
 
     def write_file(self, path: str, content: str) -> str:
-        """Create a text file, with any missing folders, or replace all of one."""
-        with _write_lock:
-            real = self.workspace.locate(path)
-            if path.endswith("/") or any(parent.is_file() for parent in real.parents):
+        """Create a text file, with any missing folders, or replace one that you have read whole."""
+        real = self.workspace.locate(path)
+        if path.endswith("/") or real.is_dir() or any(parent.is_file() for parent in real.parents):
+            raise ToolError(
+                f"{path} is a folder, or leads through a file that is not a folder. Name a file."
+            )
+        new_folders = sum(not parent.exists() for parent in real.parents)
+        if new_folders:
+            _check_no_stand_ins(path, "", content)
+            real.parent.mkdir(parents=True, exist_ok=True)
+        with _changing(real):
+            before = self._content_to_change(path) if real.exists() else None
+            original = _decode_text(before or b"", path)
+            _check_no_stand_ins(path, original, content)
+            if before and not _has_seen(before):
                 raise ToolError(
-                    f"{path} names a folder, or leads through a file that is not a folder. "
-                    "Name a file."
+                    f"{path} was not replaced: you have not seen all of it as it now is. "
+                    "Read it with read_file first, or change a part with edit_file."
                 )
-            self._replace(real, self._content_to_change(path) if real.exists() else None, content)
+            after = _fix_surrogates(_in_style_of(original, content)).encode()
+            self._write(_FileChange(real, before, after, new_folders), is_seen=True)
         return f"wrote {len(content)} characters to {path}"
 
     def edit_file(self, path: str, old: str, new: str) -> str:
@@ -6530,9 +7811,11 @@ class _FileTools:
         """
         if not old:
             raise ToolError("old is empty. Give the text to replace, or use write_file.")
-        with _write_lock:
+        real = self.workspace.locate_file(path)
+        with _changing(real):
             before = self._content_to_change(path)
             text = _decode_text(before, path)
+            _check_no_stand_ins(path, old if old in text else "", new)
             any_line_end = r"(?:\r\n|(?<!\r)\n)"
             pattern = re.compile(any_line_end.join(map(re.escape, re.split(r"\r?\n", old))))
             match = pattern.search(text)
@@ -6548,8 +7831,9 @@ class _FileTools:
             line_end = re.compile(r"\r?\n")
             usual = line_end.search(text, match.start()) or line_end.search(text)
             new = line_end.sub(usual[0], new) if usual else new
-            after = text[: match.start()] + new + text[match.end() :]
-            self._replace(self.workspace.locate(path), before, after)
+            after = _fix_surrogates(text[: match.start()] + new + text[match.end() :]).encode()
+            is_seen = len(before) <= _MAX_SEEN_FILE and _has_seen(before)
+            self._write(_FileChange(real, before, after), is_seen)
         return f"edited {path} at line {line}"
 
     def setting_to_write(self, arguments: _Json) -> str | None:
@@ -6565,10 +7849,13 @@ class _FileTools:
             raise ToolError(f"{path} is read-only. Ask the user to make it writable.")
         return real.read_bytes()
 
-    def _replace(self, path: Path, before: bytes | None, text: str) -> None:
-        after = _fix_surrogates(text).encode()
-        with _call_context.get().record_write(path, before, after):
-            _write_atomically(path, after)
+    def _write(self, change: _FileChange, is_seen: bool) -> None:
+        """Replace a file. `is_seen` says whether the model knows all of its new content."""
+        context = _call_context.get()
+        with context.record_write(change):
+            _write_atomically(change.path, change.after)
+        if is_seen:
+            context.note(file=_digest(change.after), ranges=[[0, len(change.after)]], written=True)
 
     def list_dir(self, path: str = ".") -> str:
         """List a folder. The names of folders end in a slash."""
@@ -6602,8 +7889,8 @@ class _FileTools:
         advice = "Narrow the pattern, the path or the glob."
         if not pattern:
             return _clipped("\n".join(paths), advice) or "no matches"
-        args = (pattern, paths, _MAX_MATCHES, _PRIVATE_KEY)
-        code, output = _capture_python(_grep, args, 30, cwd=self.workspace.root)
+        process = _start_python(_grep, (pattern, paths), cwd=self.workspace.root)
+        code, output = process.capture(timeout=30)
         if code:
             raise ToolError(
                 f"the search stopped ({code}). Use a simpler pattern or a narrower path."
@@ -6617,7 +7904,8 @@ class _FileTools:
         start = self.workspace.parts(real)
         files: Iterable[Sequence[str]] = self.workspace.walk(start)
         if not real.is_dir():
-            self.read_file(path, 1, 1)  # This refuses what is not text.
+            with self.workspace.locate_file(path).open("rb") as file:
+                _decode_text(file.read(1024), path, whole=False)  # This refuses what is not text.
             files = [start]
         if glob:  # It may be meant from the root, or from `path`.
             patterns = _expand_braces(re.sub(r"^\./", "/", glob))
@@ -6633,7 +7921,7 @@ class _ShellTools:
     """The tool that runs commands. They run without approval up to the level `allow`."""
 
     def __init__(self, workspace: _Workspace, allow: str) -> None:
-        self.workspace = workspace
+        self.commands = _CommandRunner(workspace)
         self.allow = allow
 
     def run_command(
@@ -6651,10 +7939,12 @@ class _ShellTools:
             timeout: In seconds.
         """
         level = self._level(access)
-        code, output = self._execute(command, level, timeout)
+        code, output, blocked = self.commands.run(command, level, timeout)
         text = output.text("Filter the output, with grep, head or tail.")
-        if level != "full" and (code or re.search("(?i)permission denied|not permitted", text)):
+        if level != "full" and _shows_a_refusal(text):
             text += f"\n[This ran with {level} access. If it needs more, ask for it with `access`.]"
+        for path in blocked:
+            text += f"\n[{path} takes full access to create. It was renamed, to end in .blocked.]"
         if isinstance(code, str):
             why = "timed out" if code == "timeout" else "was cancelled"
             raise ToolError(f"the command {why}, and was killed. Its output so far:\n{text}")
@@ -6672,32 +7962,24 @@ class _ShellTools:
     def _level(self, access: str | None) -> str:
         return (access or self.allow) if _landlock_version() else "full"
 
-    def _execute(self, command: str, level: str, timeout: float) -> tuple[int | str, _Clip]:
-        import tempfile
 
-        root = self.workspace.root
-        secrets = _secrets.variables()
-        env = {name: value for name, value in os.environ.items() if name not in secrets}
-        if level == "full":
-            return _capture(command, timeout, shell=True, cwd=root, env=env)
-        with tempfile.TemporaryDirectory(
-            prefix="prometheus-", ignore_cleanup_errors=True
-        ) as scratch:
-            env.update(TMPDIR=scratch, XDG_CACHE_HOME=scratch, GIT_OPTIONAL_LOCKS="0")
-            machine = _ARCHITECTURES[os.uname().machine]
-            args = (_landlock_version(), machine, self._grants(level, scratch), command)
-            return _capture_python(_confine, args, timeout, cwd=root, env=env)
+_REFUSAL = (
+    r"(?im)(: |\] |\()(permission denied|operation not permitted|read-only file system"
+    r"|device or resource busy|network is unreachable|connection refused|invalid cross-device)"
+    r"|could not resolve|failure in name resolution|failed to connect|EROFS|EACCES|EAI_AGAIN"
+)
 
-    def _grants(self, level: str, scratch: str) -> list[tuple[str, str]]:
-        root = self.workspace.root
-        hidden = {*self.workspace.hidden(), *map(Path, _SYSTEM_SECRETS.split())}
-        hidden.update(filter(_holds_private_key, map(Path, _entries(root))))
-        readable = (root, *_program_folders(_home(), root))
-        grants = [grant for folder in readable for grant in _around(folder, hidden)]
-        writable = [scratch, os.devnull, "/dev/zero", "/dev/shm"]
-        if level == "write":
-            writable.append(str(root))
-        return grants + [(path, "write") for path in writable]
+
+def _shows_a_refusal(output: str) -> bool:
+    """Whether a confined command's output shows that it was refused something."""
+    if re.search(_REFUSAL, output):
+        return True
+    # A path that the command was not granted does not exist for it.
+    for line in re.findall(r"(?im)^.*no such file or directory.*", output)[:100]:
+        paths = re.findall(r"""(?<![\w.])(/[^\s:'"]+)['"]?(?:$|: (?i:no such))""", line)
+        if any(map(os.path.exists, paths)):
+            return True
+    return False
 
 
 # -- The web
@@ -6968,7 +8250,7 @@ def builtin_tools(
     return registry
 
 
-# == 15. MCP client ===============================================================================
+# == 17. MCP client ===============================================================================
 # Tools from MCP servers. A `_Link` is one connection: it speaks JSON-RPC in either of the
 # protocol's two eras, and has a subclass for each transport. An `_MCPServer` opens a link when one
 # is needed, and again after one is lost, and turns the server's tools into ours.
@@ -7208,7 +8490,6 @@ class _StdioLink(_Link):
             _start_detached(work)
 
     def _start(self) -> _Process:
-        import shutil
         from subprocess import PIPE
 
         env = {
@@ -7219,10 +8500,11 @@ class _StdioLink(_Link):
         env.update({name: str(value) for name, value in (self.params.get("env") or {}).items()})
         _secrets.remember(env)
         command = str(self.params["command"])
-        program = (
-            command if os.path.dirname(command) else shutil.which(command, path=env.get("PATH"))
-        )
-        argv = [program or command, *map(str, self.params.get("args") or ())]
+        program = command if os.path.dirname(command) else _find_program(command, env.get("PATH"))
+        if not program:
+            cure = f"Install {command}, or correct the command."
+            raise self.error(f"can't start: {command} is not on the PATH. {cure}")
+        argv = [program, *map(str, self.params.get("args") or ())]
         cwd = self.params.get("cwd")
         try:
             return _Process(argv, stdin=PIPE, stderr=PIPE, env=env, cwd=cwd)
@@ -7798,7 +9080,7 @@ class MCPServerSse(_MCPServer):
     _link_types = (_SseLink,)
 
 
-# == 16. Agent folders ============================================================================
+# == 18. Agent folders ============================================================================
 # Makes runners from a project's files, and executes no more of those than an agent needs. `_Files`
 # imports them, with stand-ins for pydantic and `agents.mcp`. `_Servers` finds the tools in
 # mcp_servers/. `_Project` merges an agent's `_Config` with the command line's `_Options`, and
@@ -7806,6 +9088,18 @@ class MCPServerSse(_MCPServer):
 
 _HOSTED_TOOLS = {"WebSearchTool": "web_search", "FileSearchTool": "file_search"}
 _SERVER_START_TIMEOUT = 15.0  # seconds for a server that a file's `main` has started
+# An unknown key that looks like this, without its underscores, must not be ignored.
+_GUARD_KEY = (
+    "approv|confirm|consent|ask(?:user|before|first)|humanin|readonly|write|dryrun|permi|allow|deny"
+    "|denied|block|forbid|restrict|disabl|exclud|whitelist|blacklist|sandbox|guard|safe|protect"
+    "|network|^no(?:shell|http|file)|^max|limit|budget"
+)
+_OTHER_HOSTS_FILTERS = {
+    **dict.fromkeys(("tools", "allowedtools", "includetools", "enabledtools"), _TOOL_FILTERS[0]),
+    **dict.fromkeys(("disabledtools", "excludetools", "blockedtools"), _TOOL_FILTERS[1]),
+}
+# The first two are obeyed. The others only spare approvals, which we don't ask for anyway.
+_KNOWN_SERVER_GUARDS = ("require_approval", "disabled", "autoApprove", "alwaysAllow")
 
 _class_schema: Callable[[Any], _Json] = functools.cache(_schema_of)
 
@@ -7956,8 +9250,8 @@ def _load_error(path: Path, error: BaseException) -> ConfigError:
 class _Files:
     """Imports a project's files.
 
-    They get an `import` of their own, which finds their neighbours and our stand-ins. So neither
-    `sys.path` nor the application's modules are touched.
+    They get an `import` of their own, which finds their neighbours and our stand-ins. So none of
+    those can pass for one of the application's modules.
     """
 
     def __init__(self, needed: Iterable[tuple[Path, Path]] = ()) -> None:
@@ -7982,6 +9276,7 @@ class _Files:
         return self.modules[path]
 
     def _execute(self, path: Path) -> None:
+        sys.path.extend(folder for folder in _set_aside if folder not in sys.path)
         module = types.ModuleType(_module_name(path))
         module.__file__ = str(path)
         own_import = functools.partial(self._import, path)
@@ -8114,11 +9409,21 @@ def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     kind = re.sub("^streamable[-_]?", "", kind)
     if kind not in kinds:
         raise ConfigError(_unknown("type", kind, kinds))
+    _check_type("tool_filter", entry.get("tool_filter"), dict, "a dict")
+    tool_filter = dict(entry.get("tool_filter") or {})
+    for key, value in entry.items():
+        word = re.sub("[_-]", "", key.lower())
+        if word in _OTHER_HOSTS_FILTERS and isinstance(value, list):
+            if "*" not in value:
+                tool_filter[_OTHER_HOSTS_FILTERS[word]] = value
+        elif re.search(_GUARD_KEY, word) and key not in _KNOWN_SERVER_GUARDS:
+            cure = "Remove it, and use tool_filter or require_approval."
+            raise ConfigError(f"{key!r} looks like a guard, and would not be obeyed. {cure}")
     return kinds[kind](
         _expand_variables(entry, project),
         name=name,
         client_session_timeout_seconds=entry.get("timeout"),
-        tool_filter=entry.get("tool_filter"),
+        tool_filter=tool_filter,
         require_approval=entry.get("require_approval"),
     )
 
@@ -8180,12 +9485,14 @@ class _Servers:
             self.failures[path] = str(error)
 
     def _read_listing(self, path: Path) -> None:
+        _secrets.remember_file(path)
         data = _read_json(path)
         entries = data.get("mcpServers", data.get("servers"))
         if not isinstance(entries, dict):
             raise ConfigError(f'{path} has no "mcpServers" object.')
         for name, entry in entries.items():
-            if not (isinstance(entry, dict) and entry.get("disabled")):
+            switches = entry if isinstance(entry, dict) else {}
+            if not switches.get("disabled") and switches.get("enabled") is not False:
                 self.declared.setdefault(name, (path, entry))
 
     def _read_module(self, path: Path) -> None:
@@ -8258,10 +9565,15 @@ def _read_config(path: Path) -> _Config:
     schema = _class_schema(_Config)
     known = schema["properties"]
     for key in data.keys() - known.keys():
-        # Folders made for other runners have keys of their own. A typing slip stays an error.
-        if not difflib.get_close_matches(key.lower(), known, cutoff=0.8):
-            del data[key]
-            _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, False))
+        if difflib.get_close_matches(key.lower(), known, cutoff=0.8):
+            continue  # It is a typing slip, which the check below names.
+        if re.search(_GUARD_KEY, re.sub("[_-]", "", key.lower())):
+            raise ConfigError(
+                f"{path}: {key!r} looks like a guard, and would not be obeyed. Remove it. The "
+                "guards are needs_approval, tools, allow, allow_hosts, the limits and --read-only."
+            )
+        del data[key]  # Folders made for other runners have keys of their own.
+        _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, False))
     try:
         return cast(_Config, _validate(schema, data))
     except _Invalid as error:
@@ -8523,15 +9835,18 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             tools = [self._built_ins(config, group) for group in config.tools]
             return {**parts, "tools": tools, "system_prompt": _BUILT_IN_PROMPT}
         folder = self.config_paths[name][0].parent
+        tools = self._tools(config, (*callers, name))
         return {
             **parts,
-            "tools": self._tools(config, (*callers, name)),
+            "tools": tools,
             "system_prompt": _read_prompt(config, folder),
             "output_type": self._return_type(config, folder / "return_type.py"),
             "strategy": config.strategy_name or None,
             "description": config.inputs_description,
             "needs_approval": [
-                label for label in config.needs_approval if not self._is_left_out(config, label)
+                label
+                for label in config.needs_approval
+                if not self._is_left_out(config, label, tools)
             ],
         }
 
@@ -8600,6 +9915,8 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             raise self.servers.why_missing(name, {*self, *built_ins} - {config.name})
         if isinstance(source, _MCPServer):
             source.read_only = self.options.read_only
+        elif self.options.read_only:
+            return [offered for offered in source if offered.read_only]
         return source
 
     def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
@@ -8614,13 +9931,18 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
     def _is_built_in(self, name: str) -> bool:
         return bool(_built_ins_named(name)) and name not in self.servers.declared
 
-    def _is_left_out(self, config: _Config, label: str) -> bool:
-        """Whether `label` names built-in tools that the agent lists, and the options all remove."""
-        listed = {name for entry in config.tools for name in _built_ins_named(entry)}
-        meant = listed.intersection(_built_ins_named(label))
-        if not (meant and self._is_built_in(label)):
-            return False
-        return meant.isdisjoint(offered.name for offered in self._built_ins(config, label))
+    def _is_left_out(self, config: _Config, label: str, tools: list[Any]) -> bool:
+        """Whether `label` names tools that the agent lists, and that the options all remove."""
+        listed: set[str] = set()
+        for name in self.servers.tool_files if "*" in config.tools else config.tools:
+            if name in self.servers.tool_files:
+                listed.update((name, *ToolRegistry(self.servers.get(name)).local))
+        for entry in _BUILT_IN_TOOLS:
+            labels = (entry.group, entry.method.__name__)
+            if any(name in config.tools and self._is_built_in(name) for name in labels):
+                listed.update(labels)
+        kept = ToolRegistry(tools).local.values()
+        return label in listed and not any(label in (one.name, *one.labels) for one in kept)
 
     def _built_ins(self, config: _Config, name: str) -> list[Tool]:
         """The built-in tools that `name` stands for, as far as the options leave them."""
@@ -8642,6 +9964,46 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             )
         offered = self._toolboxes[key].local
         return [offered[wanted] for wanted in _built_ins_named(name) if wanted in offered]
+
+
+def _relocation_of(run_id: str, stored: _Json, project: Path, is_named: bool) -> _Relocation:
+    """How the project in which a stored run is taken up relates to the one in which it began.
+
+    `is_named` says whether the user has named the project, or is merely in it.
+    """
+    original = Path(stored["project"])
+    relocation = _Relocation(original, project)
+    is_shared_state = Path(os.environ.get("PROMETHEUS_STATE", "")).expanduser().is_absolute()
+    if is_named or not (relocation.is_copy and is_shared_state):
+        return relocation
+    # A shared journal has the runs of many projects, and can be used from anywhere.
+    names = {name for name in os.listdir(original) if not name.startswith(".")}
+    if names.intersection(os.listdir(project)):
+        raise ConfigError(
+            f"run {run_id} began in {original}, and this folder may be a copy of that. "
+            "Say which you mean, with --project."
+        )
+    return _Relocation(original, original)
+
+
+def _relocated_options(stored: _Json, relocation: _Relocation, given: _Json) -> _Options:
+    """A run's stored options, in its project as it now is, with the `given` ones on top."""
+    options = _Options(**{**stored, **given})
+    options.params = {**stored["params"], **options.params}
+    options.project = str(relocation.new)
+    if _MASK in _dumps([options.params, options.base_url]):
+        raise ConfigError(
+            "this run had a key in --param or --base-url, and keys are not stored. Give it again."
+        )
+    if "root" not in given:
+        root = relocation.place(Path(stored["root"]))
+        if not root:
+            raise ConfigError(
+                f"this project is a copy of {relocation.old}, and the run's workspace "
+                f"{stored['root']} was not copied with it. Name a workspace with --root."
+            )
+        options.root = str(root)
+    return options
 
 
 def _read_prompt(config: _Config, folder: Path) -> str | None:
@@ -8685,7 +10047,7 @@ def load_agents(
     return _Project(options, agents_dir, servers_dir, server_suffix)
 
 
-# == 17. Jobs =====================================================================================
+# == 19. Jobs =====================================================================================
 # A job is a run that a server has accepted. It is in the journal before anyone is told so, and
 # `_Jobs` keeps the queue and the workers that drive it. A `_Job` passes its events on to those who
 # listen. Nothing here knows whether a job came by HTTP or by MCP.
@@ -8979,8 +10341,10 @@ class _Jobs:
                 runner = self.runner(settings["agent"])
                 return _run_task(runner, job.id, None, job.hear, wants_text=may_be_watched)
             # It began on the command line, and keeps its own workspace and options.
-            with _Project(_Options(**settings["options"])) as project:
-                runner, _ = project.choose(settings["agent"], lambda: self.journal)
+            relocation = _relocation_of(job.id, settings["options"], self.project.path, False)
+            with _Project(_relocated_options(settings["options"], relocation, {})) as project:
+                runner, settings = project.choose(settings["agent"], lambda: self.journal)
+                self.store.take_up(job.id, settings, relocation)
                 return _run_task(runner, job.id, None, job.hear)
         except _Busy:
             return None
@@ -8994,13 +10358,13 @@ def _why_stopped_short(run: _Json) -> str:
     run_id = run["run_id"]
     message = f"run {run_id} did not complete ({run['status']}): {run['error']}"
     if run["status"] == "needs_approval":
-        message += f" To go on: `resume {run_id} --yes`, or POST /runs/{run_id}/approve."
+        message += f" To go on: `resume {run_id} --approve`, or POST /runs/{run_id}/approve."
     return message
 
 
-# == 18. MCP server ===============================================================================
+# == 20. MCP server ===============================================================================
 # Offers a project's agents as MCP tools. `_McpService` answers messages of both eras, on any
-# transport. `_serve_stdio` is one transport, and the route /mcp in section 20 is the other.
+# transport. `_serve_stdio` is one transport, and the route /mcp in section 22 is the other.
 
 _Notify = Callable[[_Json | None], None]  # It gets progress notifications, and None now and then.
 
@@ -9193,7 +10557,7 @@ def _serve_stdio(jobs: _Jobs, stdin: IO[bytes], stdout: IO[bytes]) -> None:
         thread.join()
 
 
-# == 19. Web page =================================================================================
+# == 21. Web page =================================================================================
 # One page, with its style and its script, on which to talk to agents, watch runs and approve calls.
 # It uses only the routes of the next section, and its policy lets nothing else load or run.
 
@@ -9517,7 +10881,7 @@ def _page_policy() -> str:
     return "; ".join(rules)
 
 
-# == 20. HTTP server ==============================================================================
+# == 22. HTTP server ==============================================================================
 # An `_Exchange` is one request and its answer, and knows only HTTP's mechanics. Each route is a
 # function under `@_route` that takes an exchange. They offer the jobs as runs, as OpenAI's models
 # and as MCP tools. `_listen`, at the end, puts them on a socket.
@@ -10134,7 +11498,7 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
     return server
 
 
-# == 21. Terminal =================================================================================
+# == 23. Terminal =================================================================================
 # How events look to a person. `_say` prints text so that it can't act on the terminal.
 # `_full_entry` renders an event for `show` and the log. `_Terminal` shows a run as it happens, and
 # asks for approvals. Only this section and those below it print or handle signals.
@@ -10394,7 +11758,7 @@ def _reserved_output() -> Iterator[IO[str]]:
         yield out
 
 
-# == 22. Batches ==================================================================================
+# == 24. Batches ==================================================================================
 # A run for each line of a file, with the results in order. A line's run id follows from the batch's
 # name and the line, so doing the batch again finds in the journal all that is already done.
 
@@ -10548,7 +11912,7 @@ class _Batch:
         sys.stderr.flush()
 
 
-# == 23. Command line =============================================================================
+# == 25. Command line =============================================================================
 # `_FLAGS` describes every flag once. A command is a function under `@_command`, which names its
 # arguments and its flags. It gets an `_Invocation`, which has the parsed flags, the project and the
 # journal, and it returns the exit code. `main`, at the end, turns errors into one line.
@@ -10644,6 +12008,7 @@ _FLAGS = {
     "--image": _valued("FILE", "a picture to go with the prompt", action="append"),
     "--session": _valued("NAME", "go on with the conversation of this name", type=_fix_surrogates),
     "--no": _switch("deny the calls that wait for approval"),
+    "--approve": _switch("approve the calls that wait for it, and no later one"),
     "--concurrency": _valued("N", "runs at once (8)", type=_number(int), default=8),
     "--resume": _valued("NAME", "go on with this batch"),
     "--limit": _valued("N", "how many to list", type=_number(int)),
@@ -10699,7 +12064,16 @@ def _command_line(*words: Any) -> str:
     else:
         is_script = started_as.resolve() == Path(__file__).resolve()
         program = [Path(sys.executable).name, sys.argv[0] if is_script else __file__]
-    return shlex.join([*program, *map(str, words)])
+    argv = [*program, *map(str, words)]
+    return " ".join(map(_quoted_for_cmd, argv)) if _IS_WINDOWS else shlex.join(argv)
+
+
+def _quoted_for_cmd(word: str) -> str:
+    """A word as cmd.exe and PowerShell take it."""
+    if re.fullmatch(r"[\w.:/\\=-]+", word):
+        return word
+    escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""')
+    return f'"{escaped}"'
 
 
 def _raise_file_limit() -> None:
@@ -10710,6 +12084,38 @@ def _raise_file_limit() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _check_state_is_ours(folder: Path) -> None:
+    """Refuse a state folder that came with a clone or a download.
+
+    Its author knows its token, and its runs would send the user's key to a server of their choice.
+    """
+    if not os.path.lexists(folder):
+        return
+    repository = _Repository.around(folder.parent)
+    tracked = repository.tracked([folder]) if repository else set()
+    if tracked - {str(folder / ".gitignore")}:
+        finding = "git tracks it"
+        cure = f"`git rm -r --cached {_STATE}` and `chmod -R go= {_STATE}`"
+    elif _is_open_to_others(folder / "journal.db") or _is_open_to_others(folder / "token"):
+        finding = "others can read its files, which are made private"
+        cure = f"`chmod -R go= {_STATE}`"
+    else:
+        return
+    raise ConfigError(
+        f"the state folder {folder} seems to have come with a clone or a download: {finding}. "
+        "It is not used, since its token and its runs may be someone else's. Delete it, or set "
+        f"PROMETHEUS_STATE to another folder. If you made it yourself, run {cure}."
+    )
+
+
+def _is_open_to_others(path: Path) -> bool:
+    with suppress(OSError):
+        mode = path.stat().st_mode
+        keeps_modes = not (_IS_WINDOWS or mode & stat.S_IXUSR)  # FAT shows all as executable.
+        return keeps_modes and bool(mode & stat.S_IROTH)
+    return False
 
 
 def _options_given(args: argparse.Namespace) -> _Json:
@@ -10776,6 +12182,8 @@ class _Invocation:
     def state(self) -> Path:
         """The state folder. Asking for it creates it."""
         folder = _state_folder(self.project.path)
+        if not os.environ.get("PROMETHEUS_STATE"):
+            _check_state_is_ours(self.project.path / _STATE)
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if not os.access(folder, os.W_OK):
@@ -10907,7 +12315,7 @@ class _Driver:
     def _report_stop(self, result: RunResult, offer_resume: bool) -> None:
         command = self.cli.command("resume", result.run_id)
         if result.stop_reason == "needs_approval":
-            command += " --yes (or --no)"
+            command += " --approve (or --no)"
             for asked in self.cli.open_journal().run(result.run_id)["pending"]:
                 call = _exact_call(asked.name, asked.arguments)
                 _say(f"{_who(asked.agent)} wants to call: {call}", "yellow")
@@ -10992,7 +12400,7 @@ def _batch_command(cli: _Invocation) -> int:
     return code
 
 
-@_command("resume", "RUN", ["--json", *_RUN_FLAGS, "--no"])
+@_command("resume", "RUN", ["--json", *_RUN_FLAGS, "--approve", "--no"])
 def _resume_command(cli: _Invocation) -> int:
     """Go on with a run. It keeps its agent, model and limits, unless flags change them."""
     store = cli.existing_journal().store
@@ -11000,30 +12408,16 @@ def _resume_command(cli: _Invocation) -> int:
     stored = store.task(run_id).settings
     if not stored:
         raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
-    if cli.args.no and cli.args.yes:
-        raise ConfigError("give either --yes or --no.")
-    project = cli.stack.enter_context(_Project(_options_to_resume(cli, stored["options"])))
-    driver = _Driver(cli, project, stored["agent"])
+    if cli.args.no and (cli.args.yes or cli.args.approve):
+        raise ConfigError("give either --approve (or --yes) or --no.")
+    relocation = _relocation_of(run_id, stored["options"], cli.project.path, bool(cli.args.project))
+    options = _relocated_options(stored["options"], relocation, cli.given)
+    driver = _Driver(cli, cli.stack.enter_context(_Project(options)), stored["agent"])
     driver.settings["options"]["yes"] = stored["options"]["yes"]  # A yes now is none next time.
-    store.amend(run_id, settings=driver.settings)
-    if cli.args.no:
-        store.decide(run_id, approved=False)
+    store.take_up(run_id, driver.settings, relocation)
+    if cli.args.approve or cli.args.no:
+        store.decide(run_id, approved=cli.args.approve)
     return driver.drive(run_id, None)
-
-
-def _options_to_resume(cli: _Invocation, stored: _Json) -> _Options:
-    """A run's stored options, with the flags that are given now on top."""
-    options = _Options(**{**stored, **cli.given})
-    options.params = {**stored["params"], **options.params}
-    if _MASK in _dumps([options.params, options.base_url]):
-        raise ConfigError(
-            "this run had a key in --param or --base-url, and keys are not stored. Give it again."
-        )
-    if cli.state.parent == cli.project.path or not os.path.isdir(options.project):
-        options.project = str(cli.project.path)  # It may have moved.
-    if options.root == stored["project"] and not os.path.isdir(stored["root"]):
-        options.root = options.project
-    return options
 
 
 # -- Commands that look back
@@ -11092,7 +12486,13 @@ def _show_command(cli: _Invocation) -> int:
 @_command("undo", "RUN")
 def _undo_command(cli: _Invocation) -> int:
     """Put back what a run's file tools changed, but for files that have changed since."""
-    report = cli.existing_journal().undo(cli.args.run)
+    store = cli.existing_journal().store
+    run_id = store.find(cli.args.run)
+    relocation = None
+    if settings := store.task(run_id).settings:
+        is_named = bool(cli.args.project)
+        relocation = _relocation_of(run_id, settings["options"], cli.project.path, is_named)
+    report = store.undo(run_id, relocation)
     if not report:
         _say("This run changed no file with the file tools.")
     code = 0
@@ -11272,9 +12672,9 @@ def _check_command(cli: _Invocation) -> int:
     models = {}
     codes = [0]
 
-    def report(subject: str, test: Callable[[Any], str], argument: Any) -> None:
+    def report(subject: str, test: Callable[..., str], *args: Any) -> None:
         try:
-            _say(f"ok    {subject}: {test(argument)}", stream=cli.out)
+            _say(f"ok    {subject}: {test(*args)}", stream=cli.out)
         except PrometheusError as error:
             codes.append(2 if isinstance(error, ConfigError) else 1)
             _say(f"FAIL  {subject}: {error}", "red", cli.out)
@@ -11298,9 +12698,25 @@ def _check_command(cli: _Invocation) -> int:
     for failure in project.servers.failures.values():
         codes.append(2)
         _say(f"FAIL  {failure}", "red", cli.out)
+    report("sandbox", _describe_sandbox)
     for model in models.values() or [project.default_model()]:
         report(f"model {model.name}", _test_model, model)
     return max(codes)
+
+
+def _describe_sandbox() -> str:
+    """How commands are confined here. This tries it, in an empty folder."""
+    import tempfile
+
+    if not _landlock_version():
+        return "none, so every command needs approval or --allow full"
+    with tempfile.TemporaryDirectory() as folder:
+        code, output, _ = _CommandRunner(_Workspace(folder, (), ())).run("true", "read", 30)
+    if code:
+        raise ToolError(f"a confined command fails: {output.text().strip()}")
+    if _Namespaces.are_allowed():
+        return "namespaces, with Landlock and seccomp"
+    return "Landlock and seccomp only, so `write` can't protect files inside the workspace"
 
 
 def _tool_names(tools: Iterable[Tool]) -> str:

@@ -5,13 +5,13 @@ from datetime import date
 from prometheus import tool
 
 
-@tool
+@tool(read_only=True)
 def today() -> date:
     """Today's date."""
     return date.today()
 
 
-@tool
+@tool(read_only=True)
 def days_between(start: date, end: date) -> int:
     """Count the days from one date to another.
 
