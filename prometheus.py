@@ -1183,6 +1183,8 @@ def _try_lock(handle: int, shared: bool = False) -> bool:
             fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
+    except ImportError:
+        pass  # This system has no locks.
     return True
 
 
@@ -1196,7 +1198,7 @@ def _held_locks() -> set[int]:
             while held:
                 os.dup2(nothing.fileno(), held.pop())
 
-    if os.name == "posix":
+    if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=let_go)
     return held
 
@@ -12095,10 +12097,13 @@ def _check_state_is_ours(folder: Path) -> None:
         return
     repository = _Repository.around(folder.parent)
     tracked = repository.tracked([folder]) if repository else set()
+    was_made_by_us = (folder / ".gitignore").exists()  # Else a backup may have been restored here.
     if tracked - {str(folder / ".gitignore")}:
         finding = "git tracks it"
         cure = f"`git rm -r --cached {_STATE}` and `chmod -R go= {_STATE}`"
-    elif _is_open_to_others(folder / "journal.db") or _is_open_to_others(folder / "token"):
+    elif _is_open_to_others(folder / "token") or (
+        was_made_by_us and _is_open_to_others(folder / "journal.db")
+    ):
         finding = "others can read its files, which are made private"
         cure = f"`chmod -R go= {_STATE}`"
     else:
