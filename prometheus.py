@@ -77,6 +77,7 @@ import threading
 import time
 import types
 import typing
+import weakref
 from collections import Counter, abc, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import (
@@ -84,6 +85,7 @@ from contextlib import (
     ExitStack,
     closing,
     contextmanager,
+    nullcontext,
     redirect_stdout,
     suppress,
 )
@@ -171,7 +173,7 @@ class ModelError(PrometheusError):
 
     result: RunResult | None = None
     status: int | None = None
-    lasting = False  # Every other request would fail too, as with a wrong key.
+    is_outage = False  # The server is down or overloaded, and may come back by itself.
 
 
 class ContextOverflow(ModelError):
@@ -184,6 +186,8 @@ class ToolError(PrometheusError):
 
 class JournalError(PrometheusError):
     """The journal can't be read or written."""
+
+    is_damage = False  # Waiting won't help, as it may with a full disk.
 
 
 @functools.cache
@@ -259,6 +263,12 @@ def _check_positive(name: str, value: Any, whole: bool = True) -> None:
 
 def _ignore(*args: object) -> None:
     """A callback for those who pass none."""
+
+
+def _after_fork(reset: Callable[[], object]) -> None:
+    """Have a forked child call `reset`. It has none of our threads, but all the locks they held."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
 
 
 def _new_id() -> str:
@@ -481,10 +491,12 @@ class Message:
     by_runner: bool = field(default=False, repr=False, compare=False)
     facts: _Json | None = field(default=None, repr=False, compare=False)
 
-    @functools.cached_property
-    def encodings(self) -> dict[object, bytes]:
-        """The message as each codec has sent it, so that a long run encodes it only once."""
-        return {}
+    if TYPE_CHECKING:  # It is no field, so that `asdict` and `replace` leave it out.
+        encodings: dict[object, bytes] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Each codec keeps the message here as it has sent it, so a long run encodes it only once.
+        object.__setattr__(self, "encodings", {})
 
     def to_dict(self) -> _Json:
         """The message as JSON data, without its empty fields."""
@@ -568,6 +580,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "run_resumed": set(),
     "text": {"text"},
     "retry": {"reason", "wait"},
+    "waiting": {"reason", "wait"},
     "reply": {"message", "final", "finish", "usage", "seconds"},
     "approval_needed": {"call_id", "name", "arguments", "setting"},
     "approval": {"call_id", "approved"},
@@ -575,6 +588,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "tool_finished": {"call_id", "name", "arguments", "content", "failed", "seconds"},
     "answer": {"valid", "output", "feedback"},
     "context_trimmed": {"reason", "before", "after", "usage"},
+    "run_held": {"reason"},
     "run_finished": {"stop_reason", "output", "error", "usage", "turns", "seconds"},
 }
 _OPTIONAL_FIELDS = {
@@ -693,6 +707,7 @@ class _Secrets:
     def __init__(self) -> None:
         self._keys: frozenset[str] = frozenset()  # It is replaced whole, as other threads read it.
         self._lock = threading.Lock()
+        _after_fork(lambda: setattr(self, "_lock", threading.Lock()))
         self._last_scan: tuple[dict[str, str], list[str]] = ({}, [])
         self._in_files: frozenset[str] = frozenset()
         self._file_versions: dict[str, tuple[int, int]] = {}
@@ -832,6 +847,12 @@ class _CancelScope:
                 self.parent.children.discard(self)
 
     @classmethod
+    def forget_all(cls) -> None:
+        """In a forked child, the parent's scopes must not hang up the parent's sockets."""
+        cls._lock = threading.RLock()
+        cls._watched = set()
+
+    @classmethod
     def _start_watcher(cls) -> None:
         if not (cls._watcher and cls._watcher.is_alive()):
             cls._watcher = _start_detached(cls._watch)
@@ -887,20 +908,64 @@ class _CancelScope:
         return context.run(work, *args)
 
 
+_after_fork(_CancelScope.forget_all)
+
+
 def _check_stopped() -> None:
     """Raise _Stopped if the work of this thread is no longer wanted."""
     if scope := _current_scope.get():
         scope.check()
 
 
+def _wait(event: threading.Event, seconds: float = math.inf) -> None:
+    """Wait for `event`, or for a stop, which sets it and raises _Stopped."""
+    deadline = time.monotonic() + seconds
+    with _CancelScope(on_stop=event.set):
+        while not event.is_set() and (left := deadline - time.monotonic()) > 0:
+            event.wait(min(left, _LONGEST_WAIT))
+    _check_stopped()
+
+
 def _sleep(seconds: float) -> None:
     """Like `time.sleep`, but a stop ends it."""
-    woken = threading.Event()
-    with _CancelScope(on_stop=woken.set):
-        deadline = time.monotonic() + seconds
-        while not woken.is_set() and (left := deadline - time.monotonic()) > 0:
-            woken.wait(min(left, _LONGEST_WAIT))
-    _check_stopped()
+    _wait(threading.Event(), seconds)
+
+
+class _Line:
+    """Lets `capacity` threads into a `with` block at a time, in order. A stop ends the wait."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._lock = threading.Lock()
+        self._waiting: deque[threading.Event] = deque()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._free:
+                self._free -= 1
+                return
+            turn = threading.Event()
+            self._waiting.append(turn)
+        try:
+            _wait(turn)
+        except BaseException:
+            with self._lock:
+                had_its_turn = turn not in self._waiting
+                if not had_its_turn:
+                    self._waiting.remove(turn)
+            if had_its_turn:
+                self.__exit__()
+            raise
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            if self._waiting:
+                self._waiting.popleft().set()
+            else:
+                self._free += 1
 
 
 def _seconds_since(start: float) -> float:
@@ -1021,7 +1086,6 @@ def _map_in_order(
 _callers_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("callers_loop", default=None)
 _async_depth = contextvars.ContextVar("async_depth", default=0)
 _own_loops: dict[tuple[int, object], asyncio.AbstractEventLoop] = {}
-_own_loops_lock = threading.Lock()
 
 
 def _own_loop(label: object) -> asyncio.AbstractEventLoop:
@@ -1034,11 +1098,13 @@ def _own_loop(label: object) -> asyncio.AbstractEventLoop:
                 loop.run_forever()
 
     key = (os.getpid(), label)
-    with _own_loops_lock:
-        if key not in _own_loops:
-            _own_loops[key] = asyncio.new_event_loop()
-            _start_detached(serve, _own_loops[key])
-        return _own_loops[key]
+    if key not in _own_loops:
+        loop = asyncio.new_event_loop()
+        if _own_loops.setdefault(key, loop) is loop:
+            _start_detached(serve, loop)
+        else:  # Another thread was quicker.
+            loop.close()
+    return _own_loops[key]
 
 
 def _call_and_await(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -1150,6 +1216,21 @@ def _read_json(path: Path) -> _Json:
     return data
 
 
+def _file_identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _sync_file(path: str | Path, flags: int) -> None:
+    handle = os.open(path, flags)
+    try:
+        getattr(os, "fdatasync", os.fsync)(handle)
+    finally:
+        os.close(handle)
+
+
 def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace `path` in one step. A file that is there keeps its mode and its owner."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -1170,71 +1251,123 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _try_lock(handle: int, shared: bool = False) -> bool:
-    """Lock an open file, unless someone else has."""
+def _set_lock(handle: int, offset: int, locked: bool) -> bool:
+    """Lock or unlock one byte of an open file. Returns False if someone else has locked it."""
+    import struct
+
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            msvcrt.locking(handle, msvcrt.LK_NBLCK, 1)
+            os.lseek(handle, offset, os.SEEK_SET)
+            msvcrt.locking(handle, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
         else:
             import fcntl
 
-            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            if hasattr(fcntl, "F_OFD_SETLK"):  # Closing another handle of the file spares these.
+                kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
+                region = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, 1, 0)
+                fcntl.fcntl(handle, fcntl.F_OFD_SETLK, region)
+            else:
+                fcntl.lockf(
+                    handle, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset
+                )
     except (BlockingIOError, PermissionError):
         return False
     except ImportError:
-        pass  # This system has no locks.
+        pass  # This system has no locks, so only our own threads are kept apart.
     return True
 
 
-@functools.cache
-def _held_locks() -> set[int]:
-    """The lock files that we hold. A forked child lets go of them, or it would pass for us."""
-    held: set[int] = set()
+class _LockFile:
+    """Any number of named locks in one file. The system frees those of a process that dies.
 
-    def let_go() -> None:
-        with open(os.devnull) as nothing:
-            while held:
-                os.dup2(nothing.fileno(), held.pop())
+    Each is a byte of the file, so 2,000 of them take one handle. Use it through `_locked`.
+    """
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=let_go)
-    return held
+    _open: ClassVar[dict[str, _LockFile]] = {}  # those in which this process holds a lock
+    _mutex = threading.RLock()
+
+    def __init__(self, path: str) -> None:
+        self.handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.held: set[str] = set()
+
+    @classmethod
+    def try_lock(cls, path: str, name: str, is_temporary: bool = False) -> bool:
+        """Take a lock, unless it is held. A temporary file is removed when its lock is released."""
+        with cls._mutex:
+            file = cls._open.get(path) or cls(path)
+            try:
+                if name in file.held or not _set_lock(file.handle, cls._offset(name), True):
+                    return False
+                if is_temporary and not os.fstat(file.handle).st_nlink:
+                    return False  # Its last holder has just removed it.
+                file.held.add(name)
+                cls._open[path] = file
+                return True
+            finally:
+                if not file.held:
+                    os.close(file.handle)
+
+    @classmethod
+    def unlock(cls, path: str, name: str, is_temporary: bool = False) -> None:
+        with cls._mutex:
+            file = cls._open.get(path)
+            if not (file and name in file.held):
+                return  # We are a forked child, and the lock is our parent's.
+            # POSIX must remove the file while it is locked. Windows can't while anyone has it open.
+            if is_temporary and not _IS_WINDOWS:
+                _remove(path)
+            _set_lock(file.handle, cls._offset(name), False)
+            file.held.remove(name)
+            if not file.held:
+                os.close(cls._open.pop(path).handle)
+            if is_temporary and _IS_WINDOWS:
+                _remove(path)
+
+    @classmethod
+    def is_locked(cls, path: str, name: str) -> bool:
+        with cls._mutex:
+            was_free = cls.try_lock(path, name)
+            if was_free:
+                cls.unlock(path, name)
+            return not was_free
+
+    @classmethod
+    def forget_all(cls) -> None:
+        """A forked child lets go of its parent's locks, or they would outlive the parent."""
+        cls._mutex = threading.RLock()
+        while cls._open:
+            os.close(cls._open.popitem()[1].handle)
+
+    @staticmethod
+    def _offset(name: str) -> int:
+        return int(_digest(name.encode(errors="replace"))[:11], 16) // 2
+
+
+_after_fork(_LockFile.forget_all)
+
+
+def _remove(path: str | Path) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 @contextmanager
-def _locked(path: str, patience: float) -> Iterator[None]:
-    """Hold a lock file. Raises TimeoutError if it is not free within `patience` seconds."""
+def _locked(path: str, patience: float, name: str = "") -> Iterator[None]:
+    """Hold the lock `name` in a file; without a name, in a file that is there only meanwhile.
+
+    Raises TimeoutError if the lock is not free within `patience` seconds.
+    """
     deadline = time.monotonic() + patience
-    while True:
-        handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        is_ours = _try_lock(handle)
-        if is_ours and os.fstat(handle).st_nlink:  # Else its last holder has just removed it.
-            break
-        os.close(handle)
-        if not is_ours and time.monotonic() >= deadline:
+    while not _LockFile.try_lock(path, name, is_temporary=not name):
+        if time.monotonic() >= deadline:
             raise TimeoutError(f"{path} is locked")
         _sleep(0.01)
-    _held_locks().add(handle)
     try:
         yield
     finally:
-        _held_locks().discard(handle)
-        # POSIX must remove the file while it is locked. Windows can't while anyone has it open,
-        # and then the last to close it does.
-        if _IS_WINDOWS:
-            os.close(handle)
-        with suppress(OSError):
-            os.unlink(path)
-        if not _IS_WINDOWS:
-            os.close(handle)
-
-
-def _is_locked(path: str) -> bool:
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        return not _try_lock(file.fileno(), shared=True)
-    return False
+        _LockFile.unlock(path, name, is_temporary=not name)
 
 
 def _changing(path: Path) -> AbstractContextManager[None]:
@@ -2142,10 +2275,9 @@ class _CallContext:
         """The facts of the results that the model can see, or None if there is no model."""
         return None
 
-    @contextmanager
-    def record_write(self, change: _FileChange) -> Iterator[None]:
+    def record_write(self, change: _FileChange) -> AbstractContextManager[None]:
         """Enclose the writing of a file, so that the run can be undone."""
-        yield
+        return nullcontext()
 
     def user_wrote(self) -> list[str]:
         """The prompts that a person wrote. A sub-agent's task is a model's writing."""
@@ -2373,11 +2505,16 @@ class ToolRegistry(_Closing):
 
     def close(self) -> None:
         """Stop the MCP servers, those of sub-agents too. They start again when they are needed."""
-        registries = [self]
-        for registry in registries:  # The list grows as we go.
-            registries += {agent.tools for agent in registry.agents}.difference(registries)
+        registries = [self, *(agent.tools for agent in self.all_agents())]
         closers = {server.close for registry in registries for server in registry.servers}
         _outside_any_run(_run_parallel, list(closers))
+
+    def all_agents(self) -> list[Any]:
+        """The agents among the tools, and those among theirs, each once."""
+        agents = list(dict.fromkeys(self.agents))
+        for agent in agents:  # The list grows as we go.
+            agents += set(agent.tools.agents).difference(agents)
+        return agents
 
     def served(self) -> list[list[Tool]]:
         """Each server's tools. The servers start in parallel."""
@@ -2457,11 +2594,13 @@ def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 def _is_readable(stream: Any, timeout: float) -> bool:
     """Whether a socket or a pipe has data, or has been closed, within `timeout` seconds."""
-    import selectors
+    import select
 
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
-        selector.register(stream, selectors.EVENT_READ)
-        return bool(selector.select(timeout))
+    if not hasattr(select, "poll"):
+        return bool(select.select([stream], [], [], timeout)[0])
+    poll = select.poll()  # Unlike `select`, it takes handles above 1,023.
+    poll.register(stream, select.POLLIN)
+    return bool(poll.poll(timeout * 1000))
 
 
 def _hang_up(sock: socket.socket | None) -> None:
@@ -2512,12 +2651,12 @@ class _Route:
             while True:
                 self.idle.pop().close()
 
-    def take_idle(self, check: bool) -> HTTPConnection | None:
-        """An idle connection; with `check`, only one that the server has not closed."""
+    def take_idle(self) -> HTTPConnection | None:
+        """An idle connection that the server has not closed."""
         with suppress(IndexError):
             while True:
                 connection = self.idle.pop()
-                if not (check and _is_readable(connection.sock, 0)):
+                if not _is_readable(connection.sock, 0):
                     return connection
                 connection.close()
         return None
@@ -2558,11 +2697,10 @@ class _Route:
 class _Transfer:
     """One request, and the connection that it is using."""
 
-    def __init__(self, headers: Mapping[str, str], timeout: float | None, resend: bool) -> None:
+    def __init__(self, headers: Mapping[str, str], timeout: float | None) -> None:
         # Cloudflare refuses urllib's own User-Agent.
         self.headers = {"User-Agent": f"prometheus/{__version__}", **headers}
         self.timeout = timeout
-        self.resend = resend
         self.connection: HTTPConnection | None = None
         self.socket: Any = None  # A connection forgets its socket if the reply is its last.
 
@@ -2574,22 +2712,20 @@ class _Transfer:
         if route.proxy and route.scheme == "http":
             target = request.full_url
             headers = {**headers, **route.proxy.login}
-        kept = route.take_idle(check=not self.resend)
-        while True:
-            self.connection = kept or route.dial(min(_CONNECT_TIMEOUT, self.timeout or math.inf))
-            self.socket = self.connection.sock
+        kept = route.take_idle()
+        self.connection = kept or route.dial(min(_CONNECT_TIMEOUT, self.timeout or math.inf))
+        self.socket = self.connection.sock
+        _check_stopped()
+        try:
+            if self.socket.gettimeout() != self.timeout:
+                self.socket.settimeout(self.timeout)
+            self.connection.request(request.get_method(), target, request.data, headers)
+            return self.connection.getresponse()
+        except ConnectionError:
             _check_stopped()
-            try:
-                if self.socket.gettimeout() != self.timeout:
-                    self.socket.settimeout(self.timeout)
-                self.connection.request(request.get_method(), target, request.data, headers)
-                return self.connection.getresponse()
-            except OSError as error:
-                self.connection.close()
-                _check_stopped()
-                if not (kept and self.resend) or isinstance(error, TimeoutError):
-                    raise
-                kept = route.take_idle(check=False)
+            if kept:
+                route.close()  # The other idle ones are likely to be dead too.
+            raise
 
     def interrupt(self) -> None:
         _hang_up(self.socket)
@@ -2645,24 +2781,20 @@ class _KeepAliveHandler:
 class _Http:
     """An HTTP client. It follows a redirect only within the origin, so that no key leaves it.
 
-    With `resend`, a request goes again if a kept connection turns out to be closed. `connect`
-    replaces `socket.create_connection`, and then no proxy is used.
+    It never sends a request twice. `connect` replaces `socket.create_connection`, and then no proxy
+    is used.
     """
 
-    def __init__(self, resend: bool = False, connect: Callable[..., Any] | None = None) -> None:
-        self._resend = resend
+    def __init__(self, connect: Callable[..., Any] | None = None) -> None:
         self._handler = _KeepAliveHandler(connect)
+        self._opener: OpenerDirector | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Http, (self._resend, self._handler.connect)
+        return _Http, (self._handler.connect,)
 
-    @functools.cached_property
-    def _opener(self) -> OpenerDirector:
-        from urllib.request import OpenerDirector
-
-        opener = OpenerDirector()  # `build_opener` would load the trust roots, and follow a 302.
-        opener.add_handler(cast(Any, self._handler))
-        return opener
+    def close(self) -> None:
+        """Close the idle connections."""
+        self._handler.close()
 
     @contextmanager
     def request(
@@ -2676,10 +2808,14 @@ class _Http:
     ) -> Iterator[HTTPResponse]:
         """The response, to be read within the block. Every network failure is an OSError."""
         from http.client import HTTPException
-        from urllib.request import Request
+        from urllib.request import OpenerDirector, Request
 
+        if not self._opener:
+            opener = OpenerDirector()  # `build_opener` would load trust roots, and follow a 302.
+            opener.add_handler(cast(Any, self._handler))
+            self._opener = opener
         request: Any = Request(url, body, origin_req_host="", method=method)
-        transfer = request.transfer = _Transfer(headers, timeout, self._resend)
+        transfer = request.transfer = _Transfer(headers, timeout)
         scope = _CancelScope(on_stop=transfer.interrupt)
         response = None
         is_read = False
@@ -2768,12 +2904,14 @@ def _server_events(stream: Any, fields: dict[str, str]) -> Iterator[str]:
 # == 8. Models ====================================================================================
 # A model is anything with `complete`. `OpenAIModel`, at the end, sends a request and retries it.
 # Its `_Codec` knows one API: how to write the request, and how to read the reply into a `_Draft`.
-# The draft mends what real servers get wrong, whatever the API. A `_Failure` reads their errors.
+# The draft mends what real servers get wrong, whatever the API. A `_Failure` reads their errors,
+# and a `_Gate` paces all the requests to one server.
 
 _DEFAULT_MODEL = "gpt-6-luna"
 _OPENAI_URL = "https://api.openai.com/v1"
-_RETRIES = 2
 _MAX_RETRY_WAIT = 120.0
+_PATIENCE = 600.0  # We wait this many seconds for a server that answers nobody.
+_OUTAGE_STATUSES = (502, 503, 504, 529)
 
 
 class EchoModel:
@@ -3006,6 +3144,10 @@ _OVERFLOW = (
     "(prompt|input) is too long|maximum (prompt|model) length|input (token count|length)|"
     "reduce the length|model token limit|max_new_tokens. must be"
 )
+_STATED_WAIT = (  # The first is OpenAI's and Groq's, the second Azure's and Gemini's.
+    r"(?i)(?:try again in|retry[ _]?(?:after|in|delay))[\\\": ]+"
+    r"((?:\d+(?:\.\d+)? ?(?:ms|milli\w*|s(?:ec\w*)?|m(?:in\w*)?|h(?:our\w*)?)?)+)"
+)
 _UNKNOWN_MODEL = (
     r"model_not_found|(unknown|invalid|no such|not a valid) model|"
     r"model\b.{0,120}(not found|not exist|not available|deprecated|decommissioned)"
@@ -3034,13 +3176,19 @@ class _Failure(Exception):
         self.text = body if isinstance(body, str) else _dumps(body)
         said, self.codes = _unwrap_error(body)
         sounds_full = status == 413 or bool(re.search(_OVERFLOW, f"{said} {self.codes}"))
-        self.is_overflow = sounds_full and status != 429
         names_a_field = '"loc"' in self.text  # FastAPI's message alone does not say which.
         self.message = _secrets.mask(self.text if names_a_field or not said else said)
         if self.message.lstrip().startswith("<"):
             markup = r"(?s)<(style|script)\b.*?</\1>|<[^>]*>"
             self.message = re.sub(markup, " ", self.message[:20000])
         self.status = status or self._status_in_body()
+        is_refused = self.status == 429 or any("rate_limit" in code for code in self.codes)
+        # OpenAI says so of a request that is larger than the whole limit for a minute.
+        is_too_large = self.says("request too large")
+        self.is_overflow = is_too_large if is_refused else sounds_full
+        self.is_rate_limit = is_refused and self.is_passing()
+        is_overloaded = self.status in _OUTAGE_STATUSES or "overloaded_error" in self.codes
+        self.is_outage = is_overloaded or self.is_rate_limit or "unreachable" in self.codes
 
     def _status_in_body(self) -> int | None:
         for code in self.codes:
@@ -3062,25 +3210,157 @@ class _Failure(Exception):
             return True
         return self.status is None or self.status in (408, 409, 429) or self.status >= 500
 
-    def wait(self, attempt: int) -> float | None:
+    def backoff(self, attempt: int) -> float | None:
         """Seconds until the next attempt, or None if there should be none."""
-        if attempt >= _RETRIES or not self.is_passing():
+        asked = self.stated_wait()
+        if asked > _MAX_RETRY_WAIT or not self.is_passing():
             return None
-        asked = self._retry_after()
-        if asked > 0:
-            return asked if asked <= _MAX_RETRY_WAIT else None
         jitter = 1 - os.urandom(1)[0] / 1024
-        return min(0.5 * 2.0**attempt, 8) * jitter
+        return asked or min(0.5 * 2.0 ** min(attempt, 4), 8) * jitter
 
-    def _retry_after(self) -> float:
+    def stated_wait(self) -> float:
+        """The seconds that the server asks us to wait, in a header or in the body, or else 0."""
         from email.utils import parsedate_to_datetime
 
         for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
             with suppress(TypeError, ValueError):
-                return float(self.headers.get(name)) * unit
+                return max(0, float(self.headers.get(name)) * unit)
         with suppress(TypeError, ValueError):
-            return parsedate_to_datetime(self.headers.get("retry-after")).timestamp() - time.time()
-        return 0
+            date = parsedate_to_datetime(self.headers.get("retry-after"))
+            return max(0, date.timestamp() - time.time())
+        stated = re.search(_STATED_WAIT, self.text)
+        units = {"ms": 0.001, "mi": 60, "m": 60, "h": 3600, "ho": 3600}
+        return sum(
+            float(number) * units.get(unit.lower().replace("milli", "ms")[:2], 1)
+            for number, unit in re.findall(r"([\d.]+) ?([A-Za-z]*)", stated[1] if stated else "")
+        )
+
+
+# -- Waiting for a server
+
+
+class _Gate:
+    """Paces this process's requests to one server, once that has refused some for a rate limit.
+
+    Each refusal slows the pace a little and each success quickens it a little, so it settles just
+    above what the server allows. Refusals in a row pause all requests, for longer and longer.
+    """
+
+    def __init__(self) -> None:
+        self.rate = math.inf  # requests a second
+        self.last_success = -math.inf
+        self._lock = threading.Lock()
+        self._line = _Line(1)
+        self._sent: deque[float] = deque(maxlen=1000)  # when the latest requests were let through
+        self._paused_until = 0.0
+        self._paced_since = 0.0
+        self._last_refusal = 0.0
+        self._stated_wait = 0.0
+        self._streak = 0  # successes in a row; if negative, refusals
+        self._probing = _Line(1)
+        self._last_probe: tuple[float, object, _Failure | None] = (-math.inf, None, None)
+
+    def expected_wait(self) -> float:
+        """Roughly, how long a request would now wait."""
+        return max(0, self._paused_until - time.monotonic()) + len(self._line) / self.rate
+
+    def admit(self, waiting_since: float) -> float | None:
+        """Wait for a request's turn, and return the time. Returns None if patience has run out."""
+        if self.rate < math.inf:
+            with self._line:
+                while (delay := self._next_turn() - time.monotonic()) > 0:
+                    if self._next_turn() > max(waiting_since, self.last_success) + _PATIENCE:
+                        return None
+                    _sleep(min(delay, 0.25))  # A success may bring the turn forward.
+                return self._note_sent()
+        return self._note_sent()
+
+    def _next_turn(self) -> float:
+        return max(self._paused_until, self._sent[-1] + 1 / self.rate)
+
+    def _note_sent(self) -> float:
+        now = time.monotonic()
+        self._sent.append(now)
+        return now
+
+    def succeeded(self, sent: float) -> None:
+        self.last_success = now = time.monotonic()
+        if self.rate == math.inf:
+            return
+        with self._lock:
+            if sent < self._paced_since:
+                return
+            self._streak = max(self._streak, 0) + 1
+            if self._streak >= 8 and now - self._last_refusal > 2 + min(10 * self._stated_wait, 60):
+                self.rate *= 1.1  # The limit seems to have been raised.
+            else:  # A refusal that stops all requests for a while is dearer, so we risk it less.
+                self.rate *= 1 + 0.012 / (1 + self._stated_wait * self.rate / 2)
+            if self.rate > 2000:
+                self.rate = math.inf
+
+    def refused(self, sent: float, stated_wait: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if self.rate == math.inf:
+                self.rate = max(5, sum(now - moment < 1 for moment in list(self._sent)))
+                self._paced_since = now
+            pause = stated_wait
+            if sent < self._paced_since:  # The first pace is that of the requests that got through.
+                self.rate = max(self.rate - 1, min(self.rate, 5))
+            elif (
+                sent > self._last_refusal
+            ):  # Those that were already on their way tell nothing new.
+                self._streak = min(self._streak, 0) - 1
+                self.rate = max(self.rate * 0.93, 0.1)
+                if self._streak <= -3 and not stated_wait:
+                    pause = min(0.05 * 2.0 ** min(-self._streak - 3, 8), 10)
+            self._last_refusal = now
+            self._stated_wait = stated_wait
+            self._paused_until = max(self._paused_until, now + pause)
+
+    def probe(
+        self, asker: object, send: Callable[[], _Failure | None], since: float
+    ) -> _Failure | None:
+        """The outcome of `send`, or of one that a like `asker` has begun `since` that time."""
+        with self._probing:
+            began, last_asker, outcome = self._last_probe
+            if began < since or asker != last_asker:
+                began = time.monotonic()
+                outcome = send()
+                self._last_probe = (began, asker, outcome)
+            return outcome
+
+
+_gates: dict[str, _Gate] = {}  # by base URL
+
+
+@functools.cache
+def _open_requests() -> _Line:
+    """Keeps the requests to models, each with a socket, within this process's limit on files."""
+    with suppress(ImportError):
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit != resource.RLIM_INFINITY:
+            return _Line(limit * 3 // 4)
+    return _Line(sys.maxsize)
+
+
+_after_fork(_gates.clear)
+_after_fork(_open_requests.cache_clear)
+
+
+class _Trouble(NamedTuple):
+    """A server that answers nobody. `recheck` asks it, and gives its error if it still does not."""
+
+    error: ModelError
+    recheck: Callable[[], ModelError | None]
+
+
+# Jobs and batches set this. It is called when a model's server is in trouble, and either raises, or
+# returns when the request should be sent again. For all others, the request simply fails.
+_on_trouble: contextvars.ContextVar[Callable[[_Trouble], None] | None]
+_on_trouble = contextvars.ContextVar("on_trouble", default=None)
 
 
 # -- A reply on its way in
@@ -3748,6 +4028,8 @@ class OpenAIModel:
 
     Defaults come from OPENAI_MODEL, OPENAI_BASE_URL and OPENAI_API_KEY; `api_key=""` sends none.
     `hosted_tools` are tool entries of the Responses API, such as `{"type": "web_search"}`.
+    A request is sent again up to `max_retries` times. A rate limit is waited out beyond that,
+    unless `max_retries` is 0. `timeout` is how many seconds the server may stay silent.
     """
 
     def __init__(
@@ -3759,8 +4041,15 @@ class OpenAIModel:
         headers: Mapping[str, str] | None = None,
         *,
         hosted_tools: Sequence[_Json] = (),
+        max_retries: int = 2,
+        timeout: float | None = _READ_TIMEOUT,
         **params: Any,
     ) -> None:
+        if type(max_retries) is not int or max_retries < 0:
+            raise ConfigError(f"max_retries must be a whole number from 0, not {max_retries!r}.")
+        _check_positive("timeout", timeout, whole=False)
+        self.max_retries = max_retries
+        self.timeout = timeout or _READ_TIMEOUT
         name_in_environment = os.environ.get("OPENAI_MODEL", "").strip()
         self.name = name or name_in_environment or _DEFAULT_MODEL
         self.named_by = "OPENAI_MODEL" if name_in_environment else "the default"  # for errors
@@ -3786,7 +4075,8 @@ class OpenAIModel:
             raise ConfigError(f"the runner sets {min(taken)!r} itself. Remove that parameter.")
         self.params = {name: _plain(value) for name, value in params.items() if value is not None}
         self.hosted_tools = list(hosted_tools)
-        self._http = _Http(resend=True)
+        self._http = _Http()
+        self._probe_timeout = 15.0
 
     def _new_codec(self, api: str, hosted_tools: Sequence[_Json]) -> _Codec:
         if api not in _CODECS:
@@ -3810,6 +4100,10 @@ class OpenAIModel:
         """The API that is in use. It can change if the server asks for another."""
         return self._codec.api
 
+    def close(self) -> None:
+        """Close the idle connections. New ones are made if the model is used again."""
+        self._http.close()
+
     def check_setup(self) -> None:
         """Raise ConfigError if there is neither a key nor a server of the user's own."""
         if not (self._key or "Authorization" in self._headers) and _home_api(self.base_url):
@@ -3827,36 +4121,48 @@ class OpenAIModel:
         schema: _Json | None = None,
         on_text: Callable[[str], None] | None = None,
         on_retry: Callable[[str, float], None] = _ignore,
+        on_wait: Callable[[str, float], None] = _ignore,
     ) -> AssistantReply:
-        """One whole reply, streamed to `on_text` if given. After `on_retry`, text starts anew."""
+        """One whole reply, streamed to `on_text` if given.
+
+        After `on_retry`, the text starts anew. `on_wait` is told of a wait for a rate limit. Both
+        get a reason, and the seconds that it is expected to take.
+        """
         if self._codec.home:
             self.check_setup()
         request = _Request(
             self.name, self.params, messages, tools, self.hosted_tools, schema, bool(on_text)
         )
         codec = self._codec
-        attempt = 0
+        began = time.monotonic()
+        failures = 0
         while True:
             draft = _Draft(tools, on_text)
-            try:
-                self._fetch(codec, request, draft)
+            sent = self._wait_for_turn(began, on_wait)
+            failure = self._fetch(codec, request, draft, self.timeout)
+            if not failure:
                 break
-            except _Failure as failure:
-                if failure.is_overflow:
-                    if draft.filter and draft.filter.shown:
-                        on_retry(failure.message, 0)
-                    raise ContextOverflow(_brief(failure.message, 500)) from None
-                successor = codec.successor(failure) if self._may_switch_api else None
-                better = successor or codec.adapted(failure, request)
-                wait = 0 if better else failure.wait(attempt)
-                if wait is None:
-                    raise self._error(failure) from None
-                if better:
-                    codec = better
-                else:
-                    attempt += 1
-                on_retry(_brief(failure.message, 200), round(wait, 2))
+            if failure.is_overflow:
+                if draft.filter and draft.filter.shown:
+                    on_retry(failure.message, 0)
+                raise ContextOverflow(_brief(failure.message, 500))
+            reason = _brief(failure.message, 200)
+            successor = codec.successor(failure) if self._may_switch_api else None
+            if better := successor or codec.adapted(failure, request):
+                codec = better
+                on_retry(reason, 0)
+            elif failure.is_rate_limit and self.max_retries and failure.stated_wait() <= _PATIENCE:
+                self._gate.refused(sent, failure.stated_wait())
+                wait = failure.stated_wait() or failure.backoff(0) or 0
+                on_retry(reason, round(wait, 2))
+                on_wait(
+                    f"the rate limit of {self.base_url}",
+                    round(max(wait, self._gate.expected_wait()), 2),
+                )
                 _sleep(wait)
+            else:
+                failures = self._wait_to_retry(failure, failures, on_retry)
+        self._gate.succeeded(sent)
         self._codec = codec  # A change is kept only once it has worked.
         codec.review(draft, request)
         reply = draft.reply(codec.origin)
@@ -3864,26 +4170,94 @@ class OpenAIModel:
             draft.filter.finish(reply.content or "", on_retry)
         return reply
 
-    def _fetch(self, codec: _Codec, request: _Request, draft: _Draft) -> None:
-        """Send the request once, and read its reply into `draft`. Raises _Failure."""
+    @property
+    def _gate(self) -> _Gate:
+        return _gates.get(self.base_url) or _gates.setdefault(self.base_url, _Gate())
+
+    def _wait_for_turn(self, began: float, on_wait: Callable[[str, float], None]) -> float:
+        """Wait until the server's rate limit lets a request through. Returns the time."""
+        gate = self._gate
+        while self.max_retries:
+            if gate.rate < math.inf and gate.expected_wait() > 1:
+                on_wait(f"the rate limit of {self.base_url}", round(gate.expected_wait(), 2))
+            sent = gate.admit(began)
+            if sent is not None:
+                return sent
+            told = f"its rate limit lets no request through within {_PATIENCE / 60:.0f} minutes"
+            self._report_trouble(_Failure(told, 429))
+            began = time.monotonic()
+        return time.monotonic()
+
+    def _wait_to_retry(
+        self, failure: _Failure, earlier: int, on_retry: Callable[[str, float], None]
+    ) -> int:
+        """Wait until a request that has failed `earlier` times before may go again, or raise.
+
+        Returns how many failures then count against it.
+        """
+        wait = failure.backoff(earlier) if earlier < self.max_retries else None
+        reason = _brief(failure.message, 200)
+        # It is the request's own fault if a probe passes, before and after its last try.
+        may_be_the_servers = failure.is_outage or self._cure(failure)
+        if _on_trouble.get() and may_be_the_servers and (earlier or wait is None) and self._probe():
+            on_retry(reason, 0)
+            self._report_trouble(failure)
+            return 0
+        if wait is None:
+            raise self._error(failure)
+        on_retry(reason, round(wait, 2))
+        _sleep(wait)
+        return earlier + 1
+
+    def _report_trouble(self, failure: _Failure) -> None:
+        """Hand a server's trouble to the job or the batch that can wait for it; or else raise."""
+        handler = _on_trouble.get()
+        if not handler:
+            raise self._error(failure)
+        handler(_Trouble(self._error(failure), functools.partial(self._probe, max_age=1)))
+
+    def _probe(self, max_age: float = 0) -> ModelError | None:
+        """The error that the smallest of requests gets, if all others would get it too."""
+
+        def send() -> _Failure | None:
+            messages = [Message("user", "Reply with OK.")]
+            request = _Request(self.name, {}, messages, (), (), None, False)
+            timeout = min(self._probe_timeout, self.timeout)
+            failure = self._fetch(self._codec, request, _Draft((), None), timeout)
+            if failure and "TimeoutError" in failure.codes:
+                self._probe_timeout *= 2  # It may only be slow.
+            return failure
+
+        failure = self._gate.probe((self.name, self._headers), send, time.monotonic() - max_age)
+        if failure and (failure.is_outage or self._cure(failure)):
+            return self._error(failure)
+        return None
+
+    def _fetch(
+        self, codec: _Codec, request: _Request, draft: _Draft, timeout: float
+    ) -> _Failure | None:
+        """Send a request once, and read its reply into `draft`. Returns what went wrong, if any."""
         body = codec.encode(request)
         url = self.base_url + codec.path
         if _is_logged("DEBUG"):
             _log().debug("POST %s %s", url, _secrets.mask(body.decode()))
         if self._query:
             url += f"?{self._query}"
+        sending = self._http.request("POST", url, body, self._headers, timeout)
         try:
-            with self._http.request("POST", url, body, self._headers) as response:
+            with _open_requests(), sending as response:
                 codec.read(response, draft)
+        except _Failure as failure:
+            return failure
         except OSError as error:
             if draft.finish is None:  # Otherwise only the stream's last line was lost.
                 kind = type(error).__name__
                 advice = {"x-should-retry": "false"} if kind == "SSLCertVerificationError" else {}
-                raise _Failure(
-                    {"type": kind, "message": str(error) or kind}, None, advice
-                ) from None
+                told = {"type": kind, "code": "unreachable", "message": str(error) or kind}
+                return _Failure(told, None, advice)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise _Failure(f"the reply can't be read: {_explain(error)}") from None
+            return _Failure(f"the reply can't be read: {_explain(error)}")
+        return None
 
     def _error(self, failure: _Failure) -> ModelError:
         message = failure.message
@@ -3895,7 +4269,7 @@ class OpenAIModel:
         said = _brief(message, 600).rstrip(".")
         error = ModelError(f"{self.base_url}{answered}: {said}. {cure}".strip())
         error.status = failure.status
-        error.lasting = bool(cure)
+        error.is_outage = failure.is_outage
         return error
 
     def _cure(self, failure: _Failure) -> str:
@@ -4454,9 +4828,11 @@ class _Transcript:
             for event in events:
                 self.apply(event)
         except (LookupError, TypeError, AttributeError) as error:
-            raise JournalError(
+            damage = JournalError(
                 f"run {self.run_id} is damaged in the journal ({_explain(error)}). Start it anew."
-            ) from error
+            )
+            damage.is_damage = True
+            raise damage from error
 
     def apply(self, event: Event) -> None:
         """Change the state by one event. Of a sub-agent's events, only the tokens count."""
@@ -4560,26 +4936,49 @@ class _Start(NamedTuple):
 # == 11. Journal ==================================================================================
 # Keeps every run's task and events in SQLite, in three layers. `_Database` owns the connection.
 # `_RunStore` holds all the SQL, and is what the loop, jobs and commands use. `Journal` is its
-# public face. Whoever drives a run holds a lock file named after it, so a dead owner shows at once.
+# public face. Whoever drives a run holds a lock named after it, so a dead owner shows at once.
 
-_FORMAT = 1
+_FORMAT = 2
 _APPLICATION_ID = 0x50524F4D  # "PROM"
-_TABLES = """
-CREATE TABLE runs (
-    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
-    status TEXT NOT NULL, session TEXT, started REAL NOT NULL, prompt TEXT NOT NULL,
-    task TEXT NOT NULL, summary TEXT);
-CREATE INDEX sessions ON runs (session) WHERE session IS NOT NULL;
-CREATE TABLE events (id INTEGER PRIMARY KEY, data TEXT NOT NULL);
-CREATE TABLE files (
-    run TEXT NOT NULL, path BLOB NOT NULL, before BLOB, new_folders INTEGER NOT NULL,
-    digests TEXT NOT NULL, mixed INTEGER NOT NULL, UNIQUE (run, path));
-"""
+_SPARE_BYTES = 2**19  # A file of this size is kept beside the journal, to prune on a full disk.
+# Each script takes a journal from one format to the next. The first makes format 1 from nothing.
+_MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
+        status TEXT NOT NULL, session TEXT, started REAL NOT NULL, prompt TEXT NOT NULL,
+        task TEXT NOT NULL, summary TEXT);
+    CREATE INDEX sessions ON runs (session) WHERE session IS NOT NULL;
+    CREATE TABLE events (id INTEGER PRIMARY KEY, data TEXT NOT NULL);
+    CREATE TABLE files (
+        run TEXT NOT NULL, path BLOB NOT NULL, before BLOB, new_folders INTEGER NOT NULL,
+        digests TEXT NOT NULL, mixed INTEGER NOT NULL, UNIQUE (run, path));
+    """,
+    """
+    -- The server in whose queue a run is, until the run ends.
+    ALTER TABLE runs ADD COLUMN server TEXT;
+    CREATE INDEX queues ON runs (server) WHERE server IS NOT NULL;
+    UPDATE runs SET server = 'none' WHERE status IN ('queued', 'running', 'interrupted')
+        AND (task LIKE '%"served":true%' OR task LIKE '%"durable":true%');
+    -- The history that a run began with, as a key into texts. See `_SharedTexts`.
+    ALTER TABLE runs ADD COLUMN history TEXT;
+    CREATE TABLE texts (key TEXT PRIMARY KEY, data TEXT NOT NULL);
+    -- Each write of a file. See `_StoredWrite`.
+    CREATE TABLE writes (
+        run TEXT NOT NULL, path BLOB NOT NULL, new_folders INTEGER NOT NULL, mixed INTEGER NOT NULL,
+        original TEXT, digests TEXT NOT NULL, pieces TEXT, removed BLOB);
+    CREATE INDEX writes_of_run ON writes (run);
+    INSERT INTO writes SELECT run, path, new_folders, mixed, NULL, digests, NULL, before
+        FROM files ORDER BY rowid;
+    DROP TABLE files;
+    """,
+]
 # An event's id is its run's number, shifted, plus its `seq`. An index would make each commit a
 # third dearer.
 _EVENTS_OF_RUN = "events.id BETWEEN number << 32 AND ((number + 1) << 32) - 1"
 _SUMMARY_FIELDS = ("output", "error", "usage", "turns", "seconds")
 _ACTIVE = ("queued", "running")
+_UNFINISHED = (*_ACTIVE, "interrupted")
 
 
 class _Busy(JournalError):
@@ -4587,18 +4986,46 @@ class _Busy(JournalError):
 
 
 class _Database:
-    """A journal's file, with one connection for each process. All failures are JournalErrors."""
+    """A journal's file, with one connection behind a lock. All failures are JournalErrors."""
+
+    _connected: ClassVar[weakref.WeakSet[_Database]] = weakref.WeakSet()
+    _forking = threading.RLock()  # Nobody connects while the process forks.
+    _paused: ClassVar[list[_Database]] = []
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.lock_folder = f"{path}-locks"
+        self.lock_path = f"{path}-lock"
         self._lock = threading.RLock()
-        self._connections: dict[int, sqlite3.Connection] = {}  # by process
+        self._connection: sqlite3.Connection | None = None
+        self._identity: tuple[int, int] | None = None  # of the file that was opened
+        self._sync_lock = threading.Lock()
+        self._last_sync = -math.inf  # when the latest sync that has ended began
+        with self._forking:
+            self._connected.add(self)
+
+    @classmethod
+    def close_all_for_fork(cls) -> None:
+        """A connection that is open across a fork leaves the child without real locks."""
+        cls._forking.acquire()
+        cls._paused = list(cls._connected)
+        for database in cls._paused:
+            database._sync_lock.acquire()
+            database._lock.acquire()
+            database.close()
+
+    @classmethod
+    def go_on_after_fork(cls) -> None:
+        while cls._paused:
+            database = cls._paused.pop()
+            database._lock.release()
+            database._sync_lock.release()
+        cls._forking.release()
 
     def close(self) -> None:
         with self._lock:
-            if connection := self._connections.pop(os.getpid(), None):
-                connection.close()
+            if self._connection:
+                self._connection.close()
+            self._connection = None
 
     __del__ = close
 
@@ -4606,12 +5033,70 @@ class _Database:
         """Run one statement, and return its rows. Outside a transaction, it is committed."""
         try:
             with self._lock:
-                connection = self._connections.get(os.getpid()) or self._connect()
-                return connection.execute(sql, values).fetchall()
+                return (self._connection or self._connect()).execute(sql, values).fetchall()
         except JournalError:
             raise
         except Exception as error:
             raise self.error(error) from error
+
+    def change(self, sql: str, *values: Any) -> bool:
+        """Run a statement, and return whether it changed any row."""
+        with self._lock:
+            self.query(sql, *values)
+            return bool(self.query("SELECT changes()")[0][0])
+
+    def check_in_place(self) -> None:
+        """Raise if the file has been removed. Writing to it would still seem to work."""
+        with self._lock:
+            if self._connection and self._identity != _file_identity(self.path):
+                raise JournalError(
+                    f"the journal {self.path} has been removed. Start this program again."
+                )
+
+    def sync(self) -> None:
+        """Make all that is committed survive a power cut. Threads that ask at once share it."""
+        asked = time.perf_counter()
+        with self._sync_lock:
+            if self._last_sync > asked:
+                return
+            began = time.perf_counter()
+            try:
+                # Commits go to the log. SQLite syncs the main file before it empties that.
+                with suppress(FileNotFoundError):
+                    _sync_file(f"{self.path}-wal", os.O_RDWR)
+                if self._last_sync == -math.inf and not _IS_WINDOWS:
+                    _sync_file(self.path.parent, os.O_RDONLY)
+            except OSError as error:
+                raise self.error(error) from error
+            self._last_sync = began
+
+    @contextmanager
+    def shrinking(self) -> Iterator[None]:
+        """Enclose deletions, and give their space back. This needs next to no free space."""
+        _remove(f"{self.path}-spare")
+        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.query("PRAGMA wal_autocheckpoint = 50")
+        try:
+            yield
+            if self.query("PRAGMA auto_vacuum") == [(0,)]:  # A journal of format 1 is copied, once.
+                self.query("PRAGMA auto_vacuum = INCREMENTAL")
+                self.query("VACUUM")
+            pages = 32
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+            while self.query("PRAGMA freelist_count")[0][0]:
+                with self.transaction():
+                    for _ in range(pages):  # Python runs only the first step of this statement.
+                        self.query("PRAGMA incremental_vacuum(1)")
+                self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+                pages = min(pages * 5 // 4, 4096)  # Each round makes room for a larger one.
+        finally:
+            self.query("PRAGMA wal_autocheckpoint = 1000")
+        self._keep_spare()
+
+    def _keep_spare(self) -> None:
+        opener = functools.partial(os.open, mode=0o600)
+        with suppress(OSError), open(f"{self.path}-spare", "wb", opener=opener) as file:
+            file.write(bytes(_SPARE_BYTES))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -4637,7 +5122,9 @@ class _Database:
         return data
 
     def damage(self, cause: str) -> JournalError:
-        return self._unusable(cause, "It is damaged: move it away")
+        error = self._unusable(cause, "It is damaged: move it away")
+        error.is_damage = True
+        return error
 
     def error(self, error: Exception) -> JournalError:
         if re.search("malformed|not a database|no such|decode", str(error)):
@@ -4653,9 +5140,9 @@ class _Database:
     def _connect(self) -> sqlite3.Connection:
         import sqlite3
 
-        os.makedirs(self.lock_folder, 0o700, exist_ok=True)
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         # Processes that set up a new database together get "locked", whatever their timeout.
-        with _locked(f"{self.lock_folder}/set-up", 60), ExitStack() as on_failure:
+        with _locked(self.lock_path, 600, "set-up"), ExitStack() as on_failure:
             if not self.path.exists():  # Closing a file that SQLite has open would drop its locks.
                 self.path.touch(0o600)
             connection = sqlite3.connect(
@@ -4664,7 +5151,9 @@ class _Database:
             on_failure.callback(connection.close)
             self._set_up(connection)
             on_failure.pop_all()
-        self._connections[os.getpid()] = connection
+        self._connection = connection
+        self._identity = _file_identity(self.path)
+        self._last_sync = -math.inf
         return connection
 
     def _set_up(self, connection: sqlite3.Connection) -> None:
@@ -4678,13 +5167,107 @@ class _Database:
             )
         if has_tables and application_id != _APPLICATION_ID:
             raise JournalError(f"{self.path} is another program's database. Name another file.")
-        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.executescript(
+            "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; "
+            "PRAGMA journal_size_limit = 4000000;"
+        )
         if not has_tables:
+            version = 0
             connection.executescript(
-                f"PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; BEGIN; {_TABLES} "
-                f"PRAGMA user_version = {_FORMAT}; PRAGMA application_id = {_APPLICATION_ID}; "
-                "COMMIT;"
+                "PRAGMA page_size = 2048; PRAGMA auto_vacuum = INCREMENTAL; "
+                "PRAGMA journal_mode = WAL;"
             )
+        if version < _FORMAT:
+            self._check_no_older_owner()
+            connection.executescript(
+                f"BEGIN IMMEDIATE; {''.join(_MIGRATIONS[version:])} "
+                f"PRAGMA user_version = {_FORMAT}; "
+                f"PRAGMA application_id = {_APPLICATION_ID}; COMMIT;"
+            )
+            self._keep_spare()
+
+    def _check_no_older_owner(self) -> None:
+        """Version 0.1.0 holds a lock file for each run that it drives, which we would not see."""
+        with suppress(ImportError):
+            import fcntl
+
+            for entry in _entries(f"{self.path}-locks"):
+                try:
+                    with suppress(FileNotFoundError), open(entry, "rb") as file:
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise JournalError(
+                        f"an older Prometheus is using the journal {self.path}. Stop it first."
+                    ) from None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_Database.close_all_for_fork,
+        after_in_parent=_Database.go_on_after_fork,
+        after_in_child=_Database.go_on_after_fork,
+    )
+
+
+class _SharedTexts:
+    """Stores lists of texts, so that lists which mostly agree share their space.
+
+    A chat client sends its whole conversation each time. Each text is stored once, under its
+    digest. The digests are grouped into a tree, whose groups end at places that depend only on
+    their content. So a list that has grown at one end takes only a few new groups.
+    """
+
+    def __init__(self, database: _Database) -> None:
+        self._db = database
+
+    def put(self, texts: Iterable[str]) -> str:
+        """Store texts that don't start with "#". Returns the key of the list."""
+        keys = [self._put_one(text) for text in texts]
+        while True:
+            groups: list[list[str]] = [[]]
+            for key in keys:
+                if len(groups[-1]) > 1 and groups[-1][-1].endswith("0"):
+                    groups.append([])
+                groups[-1].append(key)
+            keys = [self._put_one("#" + " ".join(group)) for group in groups]
+            if len(keys) == 1:
+                return keys[0]
+
+    def get(self, key: str) -> Iterator[str]:
+        rows = self._db.query("SELECT data FROM texts WHERE key = ?", key)
+        if not rows:
+            raise self._db.damage("a part of a history is gone")
+        (data,) = rows[0]
+        if data.startswith("#"):
+            for inner in data[1:].split():
+                yield from self.get(inner)
+        else:
+            yield data
+
+    def unused(self, lists: Iterable[str]) -> list[str]:
+        """The keys that none of these lists needs."""
+        groups = dict(self._db.query("SELECT key, data FROM texts WHERE data LIKE '#%'"))
+        used = set(lists)
+        keys = list(used)
+        for key in keys:  # The list grows as we go.
+            inner = set(groups.get(key, "#")[1:].split()) - used
+            used |= inner
+            keys += inner
+        return [key for (key,) in self._db.query("SELECT key FROM texts") if key not in used]
+
+    def _put_one(self, text: str) -> str:
+        key = _digest(text.encode())[:32]
+        self._db.query("INSERT OR IGNORE INTO texts VALUES (?, ?)", key, text)
+        return key
+
+
+def _use_spare_if_full(journal: Path) -> None:
+    """On a full disk, even opening a journal needs the room that its spare file keeps."""
+    import shutil
+
+    with suppress(OSError):
+        if shutil.disk_usage(journal.parent).free < _SPARE_BYTES:
+            _remove(f"{journal}-spare")
 
 
 def _stored(data: Any) -> str:
@@ -4764,6 +5347,68 @@ def _guess_earlier_journal(journal: Path, run_id: str, written: Path) -> Path:
 _journal_paths: set[Path] = set()  # All that this process has opened. No tool may touch them.
 
 
+class _StoredWrite(NamedTuple):
+    """How to get a file's earlier content from the one that a write gave it.
+
+    `pieces` is a JSON list. A pair in it is a range of the new content, and a number is that many
+    bytes of `removed`. Without `pieces`, `removed` is all of the earlier content, or None.
+    """
+
+    new_folders: int
+    mixed: bool  # Format 1 kept only the last state before a run's write, and then set this.
+    original: str | None  # the digest of the earlier content
+    digests: str  # of the new content; while the write is under way, of the earlier one too
+    pieces: str | None
+    removed: bytes | None
+
+    @classmethod
+    def of(cls, change: _FileChange) -> _StoredWrite:
+        pieces: list[Any] = []
+        removed = bytearray()
+        for piece in _differences(change.before or b"", change.after):
+            if isinstance(piece, bytes):
+                removed += piece
+            pieces.append(len(piece) if isinstance(piece, bytes) else piece)
+        patch = (None, None) if change.before is None else (_dumps(pieces), bytes(removed))
+        return cls(change.new_folders, False, _digest(change.before), _digest(change.after), *patch)
+
+    @property
+    def digest_before(self) -> str:
+        return self.original or _digest(self.removed)
+
+    def content_before(self, after: bytes) -> bytes | None:
+        if self.pieces is None:
+            return self.removed
+        removed = io.BytesIO(self.removed or b"")
+        return b"".join(
+            removed.read(piece) if isinstance(piece, int) else after[piece[0] : piece[1]]
+            for piece in json.loads(self.pieces)
+        )
+
+
+def _differences(old: bytes, new: bytes) -> Iterator[bytes | tuple[int, int]]:
+    """`old` as ranges of `new` and bytes of its own. It is quick, and near enough to the least."""
+    position = 0  # in `old`
+    expected = 0  # where in `new` the next block is likely to be
+    while position < len(old):
+        block = old[position : position + 256]
+        start = new.find(block, max(expected - 4096, 0), expected + 2**16)
+        if start < 0 and position % 2**16 < 256:  # Now and then, we look everywhere.
+            start = new.find(block)
+        size = len(block)
+        if start < 0:
+            yield block
+        else:
+            for step in (2**16, 256):
+                while (more := old[position + size : position + size + step]) and new.startswith(
+                    more, start + size
+                ):
+                    size += len(more)
+            yield start, start + size
+            expected = start + size
+        position += size
+
+
 class _RunRow(NamedTuple):
     """A row of the table of runs, without the task, which can be large."""
 
@@ -4786,7 +5431,8 @@ class _RunStore:
     def __init__(self, path: Path) -> None:
         self.path = _real_path(path)
         _journal_paths.add(self.path)
-        self._db = _Database(path)
+        self._db = _Database(self.path)
+        self._texts = _SharedTexts(self._db)
         self._db.query("SELECT 1")  # A journal that can't be used is refused at once.
 
     def close(self) -> None:
@@ -4828,26 +5474,33 @@ class _RunStore:
                 below = row.number
             left -= len(page)
 
-    def unfinished(self) -> list[tuple[str, str]]:
-        """The id and the stored status of each run that has not ended, oldest first."""
-        return self._db.query(
-            "SELECT id, status FROM runs "
-            "WHERE status IN ('queued', 'running', 'interrupted') ORDER BY number"
-        )
+    def queues(self) -> list[str]:
+        """The servers, dead or alive, that have runs in their queues."""
+        query = "SELECT DISTINCT server FROM runs WHERE server IS NOT NULL"
+        return [server for (server,) in self._db.query(query)]
+
+    def queue_of(self, server: str) -> list[str]:
+        """The runs that a server has accepted and not ended, oldest first."""
+        query = "SELECT id FROM runs WHERE server = ? ORDER BY number"
+        return [run_id for (run_id,) in self._db.query(query, server)]
 
     def status(self, run_id: str) -> str:
         """A run's status. One that is stored as running, and has no owner, was interrupted."""
         return self._with_true_status(self._row(run_id)).status
 
-    def has_owner(self, run_id: str) -> bool:
-        return _is_locked(self._lock_path(run_id))
+    def has_owner(self, name: str) -> bool:
+        """Whether a live process owns the run, the session or the queue of this name."""
+        try:
+            return _LockFile.is_locked(self._db.lock_path, name)
+        except OSError as error:
+            raise self._db.error(error) from error
 
     def task(self, run_id: str) -> _Task:
-        """A run's task. Once the run has started, its first event holds the prompt instead."""
-        rows = self._db.query("SELECT status, task FROM runs WHERE id = ?", run_id)
+        """A run's task, without its history. Once it starts, its first event has the prompt."""
+        rows = self._db.query("SELECT task FROM runs WHERE id = ?", run_id)
         if not rows:
             raise self._db.damage(f"run {run_id} is gone")
-        data = self._db.parse(rows[0][1])
+        data = self._db.parse(rows[0][0])
         names = [item.name for item in dataclasses.fields(_Task)]
         return _Task(**{name: data[name] for name in names if name in data})
 
@@ -4869,7 +5522,13 @@ class _RunStore:
             fields = _EVENT_TYPES.get(event["type"], set()) | _COMMON_FIELDS
             if event["seq"] != seq or not event.keys() >= fields:
                 raise self._db.damage(f"run {run_id} has lost all or part of event {seq}")
+        if events and events[0]["seq"] == 1 and "history" in events[0]:
+            events[0]["history"] = events[0]["history"] or self._history(run_id)
         return events
+
+    def _history(self, run_id: str) -> list[_Json]:
+        ((key,),) = self._db.query("SELECT history FROM runs WHERE id = ?", run_id)
+        return [self._db.parse(text) for text in self._texts.get(key)] if key else []
 
     def _row(self, run_id: str) -> _RunRow:
         rows = self._db.query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id = ?", run_id)
@@ -4893,10 +5552,12 @@ class _RunStore:
             "started": row.started,
             "prompt": row.prompt,
         }
-        if row.status in (*_ACTIVE, "interrupted"):
+        if row.status in _UNFINISHED:
             so_far = self._transcript(row.id)
             run.update(dict.fromkeys(_SUMMARY_FIELDS))
             run.update(usage=so_far.usage.to_dict(), turns=len(so_far.turns))
+            if row.summary and row.status == "queued":
+                run["error"] = self._db.parse(row.summary).get("held")
         else:
             run.update(self._db.parse(row.summary, _SUMMARY_FIELDS))
         if row.status == "needs_approval":
@@ -4921,14 +5582,12 @@ class _RunStore:
 
     # -- Owning and driving a run
 
-    def _lock_path(self, name: str) -> str:
-        return f"{self._db.lock_folder}/{name}"
-
     @contextmanager
-    def _owning(self, name: str, patience: float = 0.3) -> Iterator[None]:
+    def owning(self, name: str, patience: float = 0.3) -> Iterator[None]:
+        """Own a run, a session or a queue. A run's status changes only under this. Raises _Busy."""
         with ExitStack() as stack:
             try:
-                stack.enter_context(_locked(self._lock_path(name), patience))
+                stack.enter_context(_locked(self._db.lock_path, patience, name))
             except TimeoutError:
                 raise _Busy(
                     f"run {name} is running in another process or thread. "
@@ -4939,134 +5598,194 @@ class _RunStore:
             yield
 
     @contextmanager
-    def claim(self, run_id: str, task: _Task | None) -> Iterator[_Start]:
+    def claim(self, run_id: str, task: _Task | None, only_if_queued: bool) -> Iterator[_Start]:
         """Become the owner of a run, and wait for its turn in its session. Raises _Busy.
 
         If the journal knows the run, its stored task is used instead of `task`.
         """
-        with self._owning(run_id), ExitStack() as stack:
-            known = self._db.query("SELECT number FROM runs WHERE id = ?", run_id)
+        with self.owning(run_id), ExitStack() as stack:
+            known = self._db.query("SELECT number, status FROM runs WHERE id = ?", run_id)
+            number, status = known[0] if known else (math.inf, None)
+            if only_if_queued and status != "queued":
+                raise _Busy(f"run {run_id} is not queued any more.")
             if known or task is None:
-                task = self.task(run_id)
-            events = self.events(run_id) if known else []
-            if known and not (events or task.prompt or task.images):
-                raise self._db.damage(f"run {run_id} has lost its prompt")
-            if events and task.journal != str(self.path):
-                self._move_files(run_id, self._relocation(run_id))
-            earlier = []
-            if task.session:
-                turn = _digest(_encode(task.session))
-                if self.has_owner(turn):
-                    _log().warning("Waiting for another run of the session %s.", task.session)
-                stack.enter_context(self._owning(turn, math.inf))
-                earlier = list(self._conversation(task.session, known[0][0] if known else math.inf))
-            yield _Start(task, earlier, events)
+                start = self._stored_start(run_id)
+            else:
+                self._db.check_in_place()
+                start = _Start(task)
+            if session := start.task.session:
+                if self.has_owner(f"session {session}"):
+                    _log().warning("Waiting for another run of the session %s.", session)
+                stack.enter_context(self.owning(f"session {session}", math.inf))
+                start = start._replace(earlier=list(self._conversation(session, number)))
+            yield start
+
+    def _stored_start(self, run_id: str) -> _Start:
+        task = self.task(run_id)
+        events = self.events(run_id)
+        if not (events or task.prompt or task.images):
+            raise self._db.damage(f"run {run_id} has lost its prompt")
+        if not events:
+            task.history = task.history or self._history(run_id)
+        elif task.journal != str(self.path):
+            self._move_files(run_id, self._relocation(run_id))
+        return _Start(task, (), events)
 
     def record(self, run_id: str, event: Event, task: _Task) -> None:
         """Commit an event of a run that we own, together with the status that it brings."""
         kind = event["type"]
-        if event["depth"] or kind not in ("run_started", "run_resumed", "run_finished"):
+        if event["depth"] or not kind.startswith("run_"):
             return self._append(run_id, event)
         with self._db.transaction():
             if kind == "run_started":
-                self._add(run_id, event["agent"], task)
-                started = replace(task, prompt="", history=[], images=[], journal=str(self.path))
-                self._set_task(run_id, started)
-            if kind == "run_finished":
+                self._add(run_id, event["agent"], task, server=None)
+                self._set_task(run_id, replace(task, prompt="", images=[], journal=str(self.path)))
+                event = Event(event, history=[])
+            if kind in ("run_started", "run_resumed"):
+                self._set_status(run_id, "running", unless=["completed"])
+            elif kind == "run_held":
+                self._set_status(run_id, "queued", {"held": event["reason"]}, only=["running"])
+            elif kind == "run_finished":
                 summary = {name: event[name] for name in _SUMMARY_FIELDS}
-                self._set_status(run_id, event["stop_reason"], summary)
-            else:
-                self._set_status(run_id, "running")
+                self._set_status(run_id, event["stop_reason"], summary, only=["running"])
             self._append(run_id, event)
 
     def _append(self, run_id: str, event: Event) -> None:
         query = "INSERT INTO events SELECT (number << 32) + ?, ? FROM runs WHERE id = ?"
         self._db.query(query, event["seq"], _stored(event), run_id)
 
-    def _add(self, run_id: str, agent: str, task: _Task, stored_task: str = "{}") -> None:
-        """Add a queued run, unless it is there."""
+    def _add(self, run_id: str, agent: str, task: _Task, server: str | None) -> None:
+        """Add a queued run with its history, unless it is there."""
         title = _brief(_secrets.mask(task.prompt[:2000]), 200)
         self._db.query(
-            "INSERT OR IGNORE INTO runs (id, agent, status, session, started, prompt, task) "
-            "VALUES (?, ?, 'queued', ?, ?, ?, ?)",
-            *(run_id, agent, task.session, time.time(), title, stored_task),
+            "INSERT OR IGNORE INTO runs "
+            "(id, agent, status, session, started, prompt, task, server) "
+            "VALUES (?, ?, 'queued', ?, ?, ?, '{}', ?)",
+            *(run_id, agent, task.session, time.time(), title, server),
         )
+        has_none = "SELECT 1 FROM runs WHERE id = ? AND history IS NULL"
+        if task.history and self._db.query(has_none, run_id):
+            key = self._texts.put(map(_stored, task.history))
+            self._db.query("UPDATE runs SET history = ? WHERE id = ?", key, run_id)
 
-    def _set_status(self, run_id: str, status: str, summary: _Json | None = None) -> None:
-        """The one place where a run's status changes."""
-        query = "UPDATE runs SET status = ?, summary = ? WHERE id = ?"
+    def _set_status(
+        self,
+        run_id: str,
+        status: str,
+        summary: _Json | None = None,
+        *,
+        only: Sequence[str] = (),
+        unless: Sequence[str] = (),
+    ) -> None:
+        """The one place where a run's status changes: `only` from some, or `unless` it is one."""
+        ((current,),) = self._db.query("SELECT status FROM runs WHERE id = ?", run_id) or [
+            ("gone",)
+        ]
+        if (only and current not in only) or current in (*unless, "gone"):
+            raise _Busy(f"run {run_id} can't become {status}: it is {current}.")
+        leaves_queue = "" if status in _UNFINISHED else ", server = NULL"
+        query = f"UPDATE runs SET status = ?, summary = ?{leaves_queue} WHERE id = ?"
         self._db.query(query, status, summary and _stored(summary), run_id)
 
     def _set_task(self, run_id: str, task: _Task) -> None:
-        self._db.query("UPDATE runs SET task = ? WHERE id = ?", _stored(vars(task)), run_id)
+        data = _stored({**vars(task), "history": []})
+        self._db.query("UPDATE runs SET task = ? WHERE id = ?", data, run_id)
 
     # -- Steering a run that nobody drives
 
-    def enqueue(self, run_id: str, agent: str, task: _Task) -> None:
-        """Add a run for a server to drive."""
-        self._add(run_id, agent, task, _stored(vars(task)))
+    def enqueue(self, run_id: str, agent: str, task: _Task, server: str) -> None:
+        """Add a run to a server's queue. A durable one is on the disk when this returns."""
+        with self._db.transaction():
+            self._db.check_in_place()
+            self._add(run_id, agent, task, server)
+            self._set_task(run_id, task)
+        if task.durable:
+            self._db.sync()
 
-    def requeue(self, run_id: str) -> None:
-        """Put a run that has stopped back in the queue."""
-        self._set_status(run_id, "queued")
+    def check_writable(self) -> None:
+        """Raise JournalError unless a job could now be stored."""
+        self._db.check_in_place()
+        self._db.query("REPLACE INTO texts VALUES ('trial', zeroblob(100000))")
+        self._db.query("DELETE FROM texts WHERE key = 'trial'")
 
-    def amend(self, run_id: str, **changes: Any) -> None:
-        """Change fields of a run's task."""
-        with self._owning(run_id):
-            task = self.task(run_id)
-            self._set_task(run_id, replace(task, **changes))
+    def check_in_place(self) -> None:
+        self._db.check_in_place()
+
+    def adopt(self, run_id: str, earlier: str, server: str) -> bool:
+        """Move a run that nobody drives from one server's queue to another's.
+
+        Returns whether it moved. One that is not durable is only taken out: its client is gone.
+        """
+        with self.owning(run_id, patience=0), self._db.transaction():
+            query = "UPDATE runs SET server = ? WHERE id = ? AND server = ?"
+            is_durable = self.task(run_id).durable
+            if not self._db.change(query, server if is_durable else None, run_id, earlier):
+                return False
+            if is_durable:
+                self._set_status(run_id, "queued", only=_UNFINISHED)
+            elif self._row(run_id).status == "queued":
+                self._conclude(run_id, "cancelled", "its client is gone.", ["queued"])
+            return is_durable
 
     def take_up(self, run_id: str, settings: _Settings, relocation: _Relocation) -> None:
         """Note that a run goes on with these settings, in its project as it now is."""
-        with self._owning(run_id):
+        with self.owning(run_id):
             self._move_files(run_id, relocation, settings=settings)
 
-    def decide(self, run_id: str, approved: bool, call_id: str | None = None) -> int:
-        """Answer the approvals that a run waits for, or one of them. Returns how many."""
-        with self._owning(run_id), self._db.transaction():
+    def decide(
+        self, run_id: str, approved: bool, call_id: str | None = None, server: str | None = None
+    ) -> None:
+        """Answer the approvals that a run waits for, or one of them.
+
+        With `server`, the run must be waiting, and goes into that server's queue. Raises _Busy.
+        """
+        with self.owning(run_id), self._db.transaction():
             events = self.events(run_id)
             asked = [event for event in _open_approvals(events) if call_id in (None, event.call_id)]
+            if call_id and not asked:
+                raise _Busy(f"the call {_brief(call_id)!r} is not waiting for approval.")
             for seq, question in enumerate(asked, len(events) + 1):
                 fields = {"call_id": question.call_id, "approved": approved}
                 answer = _new_event("approval", question.run_id, question.agent, fields)
                 self._append(run_id, Event(answer, seq=seq))
-        return len(asked)
+            if server:
+                self._set_status(run_id, "queued", only=["needs_approval"])
+                self._set_task(run_id, replace(self.task(run_id), durable=True))
+                self._db.query("UPDATE runs SET server = ? WHERE id = ?", server, run_id)
+        self._db.sync()
 
-    def conclude(self, run_id: str, reason: str, error: str) -> None:
-        """End a run without driving it."""
-        with self._owning(run_id):
-            run = self.describe(run_id)
-            fields = {name: run[name] for name in _SUMMARY_FIELDS}
-            fields.update(stop_reason=reason, error=error)
-            event = _new_event("run_finished", run_id, run["agent"], fields)
-            self.record(run_id, Event(event, seq=len(self.events(run_id)) + 1), _Task())
+    def conclude(self, run_id: str, reason: str, error: str, only: Sequence[str]) -> None:
+        """End a run without driving it, if its status is among `only`. Raises _Busy."""
+        with self.owning(run_id), self._db.transaction():
+            self._conclude(run_id, reason, error, only)
+
+    def _conclude(self, run_id: str, reason: str, error: str, only: Sequence[str]) -> None:
+        run = self.describe(run_id)
+        summary = {**{name: run[name] for name in _SUMMARY_FIELDS}, "error": error}
+        self._set_status(run_id, reason, summary, only=only)
+        event = _new_event("run_finished", run_id, run["agent"], {**summary, "stop_reason": reason})
+        self._append(run_id, Event(event, seq=len(self.events(run_id)) + 1))
 
     # -- Undoing and pruning
 
     @contextmanager
-    def undoable(self, run_id: str, change: _FileChange) -> Iterator[None]:
-        """Enclose a write, and keep the state that the file had before the run first changed it.
-
-        `digests` are those of the contents that the run may have left. While the write is under
-        way, that is either of two.
-        """
+    def record_write(self, run_id: str, change: _FileChange) -> Iterator[None]:
+        """Enclose a write. What it takes to undo it is on the disk before the block begins."""
+        write = _StoredWrite.of(change)
         key = (run_id, os.fsencode(change.path))
-        old = _digest(change.before)
-        new = _digest(change.after)
-        set_digests = "UPDATE files SET digests = ? WHERE run = ? AND path = ?"
-        known = self._db.query("SELECT digests FROM files WHERE run = ? AND path = ?", *key)
-        if known and old in known[0][0]:
-            self._db.query(set_digests, f"{old} {new}", *key)
-        else:  # If something else has changed it in between, that change must survive an undo.
-            query = "REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?)"
-            self._db.query(query, *key, change.before, change.new_folders, new, bool(known))
+        under_way = write._replace(digests=f"{write.original} {write.digests}")
+        self._db.query("INSERT INTO writes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *key, *under_way)
+        self._db.sync()
         yield
-        self._db.query(set_digests, new, *key)
+        latest = "SELECT max(rowid) FROM writes WHERE run = ? AND path = ?"
+        self._db.query(
+            f"UPDATE writes SET digests = ? WHERE rowid = ({latest})", write.digests, *key
+        )
 
     def _written(self, run_id: str) -> list[Path]:
         """The files that a run has changed, the latest first."""
-        rows = self._db.query("SELECT path FROM files WHERE run = ? ORDER BY rowid DESC", run_id)
-        return [Path(os.fsdecode(name)) for (name,) in rows]
+        query = "SELECT path FROM writes WHERE run = ? GROUP BY path ORDER BY min(rowid) DESC"
+        return [Path(os.fsdecode(name)) for (name,) in self._db.query(query, run_id)]
 
     def _relocation(self, run_id: str) -> _Relocation:
         """What has become of a run's project, going by what has become of this journal."""
@@ -5089,83 +5808,120 @@ class _RunStore:
                 place = relocation.place(path)
                 key = (run_id, os.fsencode(path))
                 if place:
-                    query = "UPDATE OR REPLACE files SET path = ? WHERE run = ? AND path = ?"
+                    query = "UPDATE writes SET path = ? WHERE run = ? AND path = ?"
                     self._db.query(query, os.fsencode(place), *key)
                 else:  # It is the original's to undo.
-                    self._db.query("DELETE FROM files WHERE run = ? AND path = ?", *key)
+                    self._db.query("DELETE FROM writes WHERE run = ? AND path = ?", *key)
             self._set_task(run_id, replace(self.task(run_id), journal=str(self.path), **changes))
 
     def undo(self, run_id: str, relocation: _Relocation | None = None) -> dict[Path, str]:
         """Put back what a run's file tools changed. Returns what was done to each file."""
-        query = "SELECT before, new_folders, digests, mixed FROM files WHERE run = ? AND path = ?"
+        columns = ", ".join(_StoredWrite._fields)
+        query = f"SELECT {columns} FROM writes WHERE run = ? AND path = ? ORDER BY rowid"
         report = {}
-        with self._owning(run_id):
+        with self.owning(run_id):
             relocation = relocation or self._relocation(run_id)
+            most_new = "SELECT ifnull(max(new_folders), 0) FROM writes WHERE run = ?"
+            ((new_folders,),) = self._db.query(most_new, run_id)
             for written in self._written(run_id):
                 path = relocation.place(written)
-                if path:
-                    (details,) = self._db.query(query, run_id, os.fsencode(written))
-                    report[path] = _put_back(path, *details)
+                if path and not path.parents[min(new_folders, len(path.parents) - 1)].exists():
+                    report[path] = "left alone: its folder has moved"
+                elif path:
+                    rows = self._db.query(query, run_id, os.fsencode(written))
+                    report[path] = _put_back(path, [_StoredWrite(*row) for row in rows])
                 else:
                     report[written] = "left alone: it belongs to the project that this is a copy of"
         return report
 
     def prune(self, days: float) -> int:
         """Delete the runs that have been still for `days`, unless their session has not."""
+        cutoff = time.time() - days * 86400
+        deleted = 0
+        with self._db.shrinking():
+            runs = self._db.query("SELECT id, session FROM runs")
+            live = {
+                session for run_id, session in runs if session and self._is_live(run_id, cutoff)
+            }
+            old = [run_id for run_id, session in runs if session not in live]
+            for start in range(0, len(old), 8):  # A large transaction would need free space.
+                with self._db.transaction():
+                    for run_id in old[start : start + 8]:
+                        if not self._is_live(run_id, cutoff):
+                            self._delete(run_id)
+                            deleted += 1
+            self._delete_unused_texts()
+        return deleted
+
+    def _is_live(self, run_id: str, cutoff: float) -> bool:
+        """Whether a run has done anything since `cutoff`, or is one that must still go on."""
         last_event = (
             f"SELECT json_extract(data, '$.time') FROM events WHERE {_EVENTS_OF_RUN} "
             "ORDER BY events.id DESC LIMIT 1"
         )
-        query = f"SELECT id, status, session, max(started, ifnull(({last_event}), 0)) FROM runs"
-        cutoff = time.time() - days * 86400
-        with self._db.transaction():
-            still = {}
-            live_sessions = set()
-            for run_id, status, session, touched in self._db.query(query):
-                is_active = status in _ACTIVE and self.status(run_id) in _ACTIVE
-                if touched < cutoff and not is_active:
-                    still[run_id] = session
-                elif session:
-                    live_sessions.add(session)
-            old = [run_id for run_id, session in still.items() if session not in live_sessions]
-            for run_id in old:
-                self._delete(run_id)
-        if old:
-            self._db.query("VACUUM")
-        return len(old)
+        query = (
+            f"SELECT status, server, max(started, ifnull(({last_event}), 0)) FROM runs WHERE id = ?"
+        )
+        for status, server, touched in self._db.query(query, run_id):
+            is_waiting_job = status == "needs_approval" and self.task(run_id).durable
+            return bool(touched >= cutoff or server or is_waiting_job or self.has_owner(run_id))
+        return False
 
     def _delete(self, run_id: str) -> None:
         events = f"SELECT events.id FROM runs, events WHERE {_EVENTS_OF_RUN} AND runs.id = ?"
         self._db.query(f"DELETE FROM events WHERE id IN ({events})", run_id)
         self._db.query("DELETE FROM runs WHERE id = ?", run_id)
-        self._db.query("DELETE FROM files WHERE run = ?", run_id)
+        self._db.query("DELETE FROM writes WHERE run = ?", run_id)
+
+    def _delete_unused_texts(self) -> None:
+        is_done = False
+        batch = 32
+        while not is_done:
+            with self._db.transaction():  # Between two of these, a new run may come to need a text.
+                lists = self._db.query("SELECT history FROM runs WHERE history IS NOT NULL")
+                unused = self._texts.unused(key for (key,) in lists)
+                for key in unused[:batch]:
+                    self._db.query("DELETE FROM texts WHERE key = ?", key)
+            is_done = len(unused) <= batch
+            batch = max(batch, len(unused) // 20)
 
 
-def _put_back(path: Path, before: bytes | None, new_folders: int, digests: str, mixed: bool) -> str:
-    """Give a file its earlier content, if it is as the run left it. Returns what was done."""
-    if not path.parents[min(new_folders, len(path.parents) - 1)].exists():
-        return "left alone: its folder has moved"
+def _put_back(path: Path, writes: list[_StoredWrite]) -> str:
+    """Undo a run's writes to a file, if it is as the run left it. Returns what was done."""
+    first = writes[0]
     if _real_path(path) != path or (path.exists() and not path.is_file()):
         return "left alone: changed since"
     if not path.exists():
-        return "as it was" if before is None else "left alone: changed since"
+        return "as it was" if first.digest_before == _digest(None) else "left alone: changed since"
     try:
         with _changing(path):
             now = path.read_bytes()
-            if now == before:
-                return "as it was"
-            if _digest(now) not in digests:
-                return "left alone: changed since"
-            if before is not None:
-                _write_atomically(path, before)
-                return "restored as far as a change by something else" if mixed else "restored"
+            content = _undone(now, writes)
+            is_whole = _digest(content) == first.digest_before
+            if content == now:
+                return "as it was" if is_whole else "left alone: changed since"
+            if content is not None:
+                _write_atomically(path, content)
+                is_whole &= not first.mixed
+                return "restored" if is_whole else "restored as far as a change by something else"
             path.unlink()
     except OSError as error:
         return f"left alone: {error.strerror or error}"
     with suppress(OSError):
-        for folder in path.parents[:new_folders]:
+        for folder in path.parents[: first.new_folders]:
             folder.rmdir()
     return "removed"
+
+
+def _undone(content: bytes | None, writes: list[_StoredWrite]) -> bytes | None:
+    """`content` as it was before the writes, as far back as nothing else has changed it."""
+    for write in reversed(writes):
+        digest = _digest(content)
+        if content is None or digest not in write.digests:
+            break
+        if digest != write.digest_before:  # Else a crash came before the write.
+            content = write.content_before(content)
+    return content
 
 
 class Journal(_Closing):
@@ -5186,7 +5942,11 @@ class Journal(_Closing):
         self.store.close()
 
     def runs(self, limit: int | None = None, before: str | None = None) -> Iterator[_Json]:
-        """The runs, newest first; with `before`, those older than that run."""
+        """The runs, newest first; with `before`, those older than that run.
+
+        Each has `run_id`, `agent`, `session`, `started`, `prompt`, `output`, `error`, `usage`,
+        `turns`, `seconds` and `status`: a stop reason, or queued, running or interrupted.
+        """
         return self.store.newest(limit, self.store.find(before) if before else None)
 
     def run(self, run_id: str) -> _Json:
@@ -5432,7 +6192,9 @@ class _Run:
             for child in list(self.children):  # These were left behind in their threads.
                 child.end(reason)
             self.calls.abandon_started()
-            if transcript.messages:
+            if reason == "held":  # It is a job, and goes back into its queue.
+                self.emit("run_held", reason=detail)
+            elif transcript.messages:
                 self.emit(
                     "run_finished",
                     stop_reason=reason,
@@ -5481,6 +6243,9 @@ class _Run:
 
     def emit_retry(self, reason: str, wait: float) -> None:
         self.emit("retry", reason=reason, wait=wait)
+
+    def emit_waiting(self, reason: str, wait: float) -> None:
+        self.emit("waiting", reason=reason, wait=wait)
 
     # -- Limits
 
@@ -5551,6 +6316,7 @@ class _Run:
             "schema": self.prepared.output.offered if self.prepared.output else None,
             "on_text": self.emit_text if self.stream.wants_text else None,
             "on_retry": self.emit_retry,
+            "on_wait": self.emit_waiting,
         }
         # It wakes on a stop, and so needs no thread. Windows can't wake a read from a socket.
         if type(model) is OpenAIModel and not _IS_WINDOWS:
@@ -5660,7 +6426,7 @@ def _complete_with_any(
 @functools.lru_cache(64)
 def _model_signature(function: Callable[..., Any], is_method: bool) -> tuple[set[str], bool]:
     """The keywords that a model's `complete` takes, and whether it takes the tools by position."""
-    options = {"tools", "schema", "on_text", "on_retry"}
+    options = {"tools", "schema", "on_text", "on_retry", "on_wait"}
     parameters = list(inspect.signature(function).parameters.values())
     after_messages = parameters[2 if is_method else 1 :]
     keywords = {p.name for p in after_messages if p.kind is not p.POSITIONAL_ONLY} & options
@@ -5846,13 +6612,9 @@ class _RunCallContext(_CallContext):
                 known.append(message.facts)
         return known
 
-    @contextmanager
-    def record_write(self, change: _FileChange) -> Iterator[None]:
+    def record_write(self, change: _FileChange) -> AbstractContextManager[None]:
         stream = self._run.stream
-        with ExitStack() as stack:
-            if stream.store:
-                stack.enter_context(stream.store.undoable(stream.run_id, change))
-            yield
+        return stream.store.record_write(stream.run_id, change) if stream.store else nullcontext()
 
     def user_wrote(self) -> list[str]:
         texts = [run.runner.system_prompt for run in self._run.lineage]
@@ -5878,7 +6640,7 @@ class _RunCallContext(_CallContext):
             parent.children.discard(child)
         if result.stop_reason == "completed":
             return result.output
-        if result.stop_reason == "needs_approval":
+        if result.stop_reason in ("needs_approval", "held"):
             raise _Stopped(result.stop_reason, result.error)
         parent.check_budget()  # If it was the parent's limit, the call stays pending for a resume.
         raise ToolError(f"{agent.name} stopped short ({result.stop_reason}): {result.error}")
@@ -5891,11 +6653,12 @@ def _run_task(
     listener: _Listener | None = None,
     cancel: threading.Event | None = None,
     wants_text: bool = True,
+    only_if_queued: bool = False,
 ) -> RunResult:
     """Start the run `run_id` on `task`; or, if the journal has that run, go on with it.
 
     Every interface comes through here. The model is streamed if there is a listener that
-    `wants_text`.
+    `wants_text`. Raises _Busy if someone else drives the run, or has taken it out of its queue.
     """
     _check_type("on_event", listener, abc.Callable, "a function of the event")
     if not hasattr(cancel, "is_set"):
@@ -5908,7 +6671,7 @@ def _run_task(
         if store:
             try:
                 with _CancelScope(runner.timeout, cancel):  # It may have to wait for its session.
-                    start = stack.enter_context(store.claim(run_id, task))
+                    start = stack.enter_context(store.claim(run_id, task, only_if_queued))
             except _Stopped as stop:
                 return RunResult(None, stop.reason, error="the run did not get its turn.")
         if start.events and start.events[0].agent != runner.name:
@@ -5931,7 +6694,7 @@ class AgentRunner(_Closing):
 
     `token_budget` and `timeout` hold for a whole run, sub-agents included. `name` and
     `description` are what another agent sees of this one. `needs_approval` names tools, groups of
-    built-in tools or MCP servers. Leaving a `with` block stops the MCP servers.
+    built-in tools or MCP servers. Leaving a `with` block closes the runner.
     """
 
     def __init__(
@@ -6013,8 +6776,16 @@ class AgentRunner(_Closing):
         return self.prepared.toolset(self.name, self.needs_approval)
 
     def close(self) -> None:
-        """Stop the MCP servers. They start again if the runner is used again."""
+        """Stop the MCP servers, and close the connections to the models and the journal.
+
+        They are opened again if the runner is used again.
+        """
         self.tools.close()
+        for runner in (self, *self.tools.all_agents()):
+            if isinstance(runner.model, OpenAIModel):
+                runner.model.close()
+        if self.journal:
+            self.journal.close()
 
     def run(
         self,
@@ -6876,7 +7647,7 @@ class _Workspace:
                 paths.add(folder)
         for file in files:
             if file.parent not in paths and str(file).startswith(str(self.root)):
-                paths.update(Path(f"{file}{end}") for end in ("", "-wal", "-shm", "-locks"))
+                paths.update(Path(f"{file}{end}") for end in ("", "-wal", "-shm", "-lock"))
         return paths
 
     def remember_settings(self) -> None:
@@ -8865,9 +9636,13 @@ class _MCPServer(_ToolServer):
     def _reset(self) -> None:
         """Set all that belongs to one process."""
         self._link: _Link | None = None
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}  # A forked child needs one of its own.
         self._is_starting: Callable[[], bool] = lambda: False
         self._has_run_hook = False
+
+    @property
+    def _lock(self) -> threading.RLock:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -9731,6 +10506,12 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         for runner in self._runners:
             runner.close()
 
+    def version(self) -> object:
+        """A value that changes when any of the project's files does."""
+        folders = [self.servers_dir, *map(Path, _entries(self.agents_dir))]
+        entries = [entry for folder in folders for entry in _entries(folder) if entry.is_file()]
+        return [(entry.path, entry.stat().st_mtime_ns) for entry in entries]
+
     def config(self, name: str | None) -> _Config:
         """What an agent's config.json says. None stands for the built-in agent."""
         if name is None:
@@ -10052,9 +10833,11 @@ def load_agents(
 # == 19. Jobs =====================================================================================
 # A job is a run that a server has accepted. It is in the journal before anyone is told so, and
 # `_Jobs` keeps the queue and the workers that drive it. A `_Job` passes its events on to those who
-# listen. Nothing here knows whether a job came by HTTP or by MCP.
+# listen. When an agent can't work, a `_Hold` keeps its jobs until it can. Each server has a queue
+# of its own in the journal, and takes over those of dead ones. Nothing here knows of HTTP or MCP.
 
 _MAX_WAITING = 10_000
+_SWEEP_INTERVAL = 1.0  # seconds between looks at the journal's health and at other servers' queues
 _MANY_JOBS = 100  # With more jobs than this, one that nobody is likely to watch is not streamed.
 
 
@@ -10084,15 +10867,16 @@ _Inbox = queue.SimpleQueue[_Heard | None]  # None says that there will be no mor
 class _Job:
     """A run that waits or works in this process, and those who listen to it."""
 
-    def __init__(self, run_id: str, task: _Task) -> None:
+    def __init__(self, run_id: str, agent: str, task: _Task) -> None:
         self.id = run_id
+        self.agent = agent
         self.session = task.session
         self.durable = task.durable
         self.scope: _CancelScope | None = None  # It has one once a worker has taken it.
         self.inboxes: list[_Inbox] = []
         self._lock = threading.Lock()
         self._seq = 0
-        self._is_over = False
+        self.is_over = False
         self._unsaved: list[Event] = []  # text that is not in the journal yet
 
     def hear(self, event: Event) -> None:
@@ -10107,7 +10891,7 @@ class _Job:
 
     def end(self) -> None:
         with self._lock:
-            self._is_over = True
+            self.is_over = True
             for inbox in self.inboxes:
                 inbox.put(None)
 
@@ -10118,7 +10902,7 @@ class _Job:
         with self._lock:
             for event in self._unsaved:
                 inbox.put(_Heard(self._seq, event))
-            if self._is_over:
+            if self.is_over:
                 inbox.put(None)
             self.inboxes.append(inbox)
         try:
@@ -10142,6 +10926,28 @@ def _events_in(inbox: _Inbox, after: int = 0) -> Iterator[Event | None]:
             yield heard.event
 
 
+class _Hold:
+    """The jobs of an agent that can't work. `recheck` gives its error, while it has one."""
+
+    def __init__(
+        self, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
+    ) -> None:
+        self.error = error
+        self.recheck = recheck
+        self.jobs: list[_Job] = []
+
+
+class _Held(PrometheusError):
+    """A job that someone waits for is accepted, but can't go on for now."""
+
+    def __init__(self, run: _Json) -> None:
+        super().__init__(
+            f"run {run['run_id']} is accepted, and goes on by itself when it can. Don't send it "
+            f"again. It is held because {run['error']}"
+        )
+        self.run = run
+
+
 class _Jobs:
     """A bounded queue of journalled runs, and the workers that drive them."""
 
@@ -10150,55 +10956,119 @@ class _Jobs:
         self.journal = journal
         self.store = journal.store
         self.is_stopping = False
+        self.journal_trouble: str | None = None
+        self._name = f"server {_new_id()}"
+        self._resources = ExitStack()
+        self._resources.enter_context(self.store.owning(self._name))
+        self._project_version = project.version()
         self._max_workers = max_workers
         self._workers = 0
         self._lock = threading.RLock()
         self._jobs: dict[str, _Job] = {}
         self._ready: deque[_Job] = deque()
         self._sessions: dict[str, deque[_Job]] = {}  # Only the first job of each may run.
+        self._holds: dict[str, _Hold] = {}  # by agent
         self._agents: dict[str | None, tuple[AgentRunner, _Settings]] = {}
 
     def runner(self, agent: str | None) -> AgentRunner:
         """The runner of an agent, under this server's options. Raises ConfigError."""
-        if agent not in self._agents:
-            self._agents[agent] = self.project.choose(agent, lambda: self.journal)
-        return self._agents[agent][0]
+        return self._choose(agent)[0]
+
+    def _choose(self, agent: str | None) -> tuple[AgentRunner, _Settings]:
+        agents = self._agents
+        if agent not in agents:
+            try:
+                agents[agent] = self.project.choose(agent, lambda: self.journal)
+            except ConfigError:
+                if not self._reload():
+                    raise
+                return self._choose(agent)
+        return agents[agent]
+
+    def _reload(self) -> bool:
+        """Read the project anew if its files have changed, since they may have been mended."""
+        with self._lock:
+            version = self.project.version()
+            if version == self._project_version:
+                return False
+            self._project_version = version
+            self.project = self._resources.enter_context(_Project(self.project.options))
+            self._agents = {}
+            return True
+
+    def held(self) -> dict[str, str]:
+        """The agents whose jobs are held, each with the reason."""
+        return {agent: str(hold.error) for agent, hold in list(self._holds.items())}
+
+    def with_reason(self, run: _Json) -> _Json:
+        """A run's description. If it is held, its `error` says why."""
+        job = self._jobs.get(run["run_id"])
+        reason = self._why_held(job) if job else None
+        return {**run, "error": reason} if reason and run["status"] == "queued" else run
+
+    def _why_held(self, job: _Job) -> str | None:
+        if job.scope or not job.durable:
+            return None
+        hold = self._holds.get(job.agent)
+        return str(hold.error) if hold else self.journal_trouble
 
     # -- What callers do
 
-    def accept(self, agent: str, task: _Task, job: _Job) -> None:
+    def accept(self, job: _Job, task: _Task) -> None:
         """Put a job on disk, and in line."""
-        self.runner(agent)
-        task = replace(task, settings=self._agents[agent][1], served=True)
+        task = replace(task, settings=self._choose(job.agent)[1], served=True)
         with self._lock:
             if self.is_stopping:
                 raise _Refusal(503, "the server is stopping. Try again when it is back.")
             if len(self._jobs) - self._workers >= _MAX_WAITING:
                 raise _Refusal(429, f"{_MAX_WAITING:,} jobs are waiting. Try again later.")
-            self.store.enqueue(job.id, agent, task)
+            if self.journal_trouble:
+                raise _Refusal(503, self.journal_trouble)
+            self._jobs[job.id] = job  # A sweep must not take it for one that was left behind.
+        try:
+            self.store.enqueue(job.id, job.agent, task, self._name)
+        except JournalError as error:
+            self.journal_trouble = str(error)
+            with suppress(JournalError):  # It is stored if only the sync has failed.
+                self.store.conclude(job.id, "cancelled", str(error), ["queued"])
+            del self._jobs[job.id]
+            raise _Refusal(503, str(error)) from None
+        with self._lock:
             self._enter(job)
 
-    def attend(
-        self, agent: str, task: _Task, job: _Job, listener: Callable[[Event | None], object]
-    ) -> _Json:
-        """Accept a job, wait for it, and return the run.
+    def attend(self, job: _Job, task: _Task, listener: Callable[[Event | None], object]) -> _Json:
+        """Accept a job, wait for it, and return the run. Raises _Held rather than wait for a hold.
 
-        `listener` gets the events, and None now and then. If it raises, the job is cancelled.
+        `listener` gets the events, and None now and then. If it raises, the caller has left, and a
+        job that is not durable is cancelled.
         """
         with job.listening() as inbox:
-            self.accept(agent, task, job)
+            self.accept(job, task)
             try:
-                for event in _events_in(inbox):
+                for event in itertools.chain([None], _events_in(inbox)):
                     listener(event)
+                    if self._why_held(job) or (event is None and self.journal_trouble):
+                        break
+                while (
+                    self.store.status(job.id) == "running" and job.is_over and not self.is_stopping
+                ):
+                    time.sleep(0.2)  # A `resume` has taken it.
+                    listener(None)
             except Exception:
-                with suppress(PrometheusError):
-                    self.cancel(job.id)
+                if not job.durable:
+                    with suppress(PrometheusError):
+                        self.cancel(job.id)
                 raise
-        while self.store.status(job.id) in _ACTIVE and not self.is_stopping:
-            time.sleep(0.2)  # Another server has taken it.
-        run = self.store.describe(job.id)
-        if run["status"] in (*_ACTIVE, "interrupted") and job.durable:
-            raise _Refusal(503, f"the server is stopping. Run {job.id} goes on when it is back.")
+        run = self.with_reason(self.store.describe(job.id))
+        if run["status"] not in _UNFINISHED:
+            return run
+        if job.durable:
+            reason = run["error"] or self.journal_trouble or "the server is stopping."
+            raise _Held({**run, "error": reason})
+        if self.journal_trouble:
+            with suppress(PrometheusError):
+                self.cancel(job.id)
+            raise _Refusal(500, self.journal_trouble)
         return run
 
     def follow(self, run_id: str, after: int) -> Iterator[Event | None]:
@@ -10228,10 +11098,8 @@ class _Jobs:
                 raise _Refusal(409, f"run {run_id} is not waiting for approval: it is {status}.")
             if not self.store.task(run_id).settings:
                 raise _Refusal(409, f"run {run_id} belongs to a program. Resume it there.")
-            if not self.store.decide(run_id, approved, call_id) and call_id:
-                raise _Refusal(409, f"the call {_brief(call_id)!r} is not waiting for approval.")
-            self.store.amend(run_id, durable=True)
-            self._requeue(run_id)
+            self.store.decide(run_id, approved, call_id, self._name)
+            self._enter_stored(run_id)
 
     def cancel(self, run_id: str) -> None:
         with self._lock:
@@ -10242,22 +11110,46 @@ class _Jobs:
             if status not in ("queued", "interrupted", "needs_approval"):
                 where = "in another process" if status == "running" else "already"
                 raise _Refusal(409, f"run {run_id} can't be cancelled: it is {status} {where}.")
-            self.store.conclude(run_id, "cancelled", "it was cancelled while it waited.")
+            waiting = (*_UNFINISHED, "needs_approval")
+            self.store.conclude(run_id, "cancelled", "it was cancelled while it waited.", waiting)
             if job and not job.scope:
-                with suppress(ValueError):
-                    self._ready.remove(job)
                 self._leave(job)
 
     # -- Starting and stopping
 
-    def recover(self) -> None:
-        """Take up the jobs that an earlier server left."""
-        for run_id, status in self.store.unfinished():
-            is_durable = self.store.task(run_id).durable
-            if is_durable and not self.store.has_owner(run_id):
-                self._requeue(run_id)
-            elif status == "queued" and not is_durable:
-                self.store.conclude(run_id, "cancelled", "its client is gone.")
+    def start(self, takes_over: bool) -> None:
+        """Look after the queue from now on. With `takes_over`, after those of dead servers too."""
+
+        def keep_sweeping() -> None:
+            while not self.is_stopping:
+                time.sleep(_SWEEP_INTERVAL)
+                self._sweep(takes_over)
+
+        self._sweep(takes_over)
+        _start_detached(keep_sweeping)
+
+    def _sweep(self, takes_over: bool) -> None:
+        """See whether the journal works, and take up the jobs in it that nobody has in hand."""
+        try:
+            self.store.check_in_place()
+            if self.journal_trouble:
+                self.store.check_writable()
+                self.journal_trouble = None
+            for server in self.store.queues():
+                if server == self._name or (takes_over and not self.store.has_owner(server)):
+                    self._take_over(server)
+        except JournalError as error:
+            if not self.journal_trouble:
+                _log().warning("%s", error)
+            self.journal_trouble = str(error)
+
+    def _take_over(self, server: str) -> None:
+        for run_id in self.store.queue_of(server):
+            if run_id not in self._jobs:
+                with self._lock, suppress(_Busy):
+                    is_wanted = run_id not in self._jobs and not self.is_stopping
+                    if is_wanted and self.store.adopt(run_id, server, self._name):
+                        self._enter_stored(run_id)
 
     def stop(self, grace: float = 2.0) -> None:
         """Start nothing more, and interrupt what does not end soon. The next server goes on."""
@@ -10275,18 +11167,19 @@ class _Jobs:
         self._await_workers(grace)
         if has_listeners:
             time.sleep(0.2)  # Their threads still have to send the answers.
+        self._resources.close()
 
     def _await_workers(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._workers and time.monotonic() < deadline:
             time.sleep(0.01)
 
-    # -- The queue
+    # -- The queue. These need the lock.
 
-    def _requeue(self, run_id: str) -> None:
-        with self._lock:
-            self.store.requeue(run_id)
-            self._enter(_Job(run_id, self.store.task(run_id)))
+    def _enter_stored(self, run_id: str) -> None:
+        task = self.store.task(run_id)
+        agent = cast(_Settings, task.settings)["agent"] or _BUILT_IN_AGENT
+        self._enter(_Job(run_id, agent, task))
 
     def _enter(self, job: _Job) -> None:
         self._jobs[job.id] = job
@@ -10301,58 +11194,136 @@ class _Jobs:
             self._workers += 1
             _start_detached(self._work)
 
+    def _next_job(self) -> _Job | None:
+        while self._ready and not self.is_stopping:
+            job = self._ready.popleft()
+            if job.durable and job.agent in self._holds:
+                self._holds[job.agent].jobs.append(job)
+            elif not job.is_over:  # Else it was cancelled while it waited.
+                job.scope = _CancelScope(interruptible=True)
+                return job
+        return None
+
     def _leave(self, job: _Job) -> None:
         if self._jobs.get(job.id) is job:  # An approval may have queued it again already.
             del self._jobs[job.id]
         job.end()
-        if job.session:
-            line = self._sessions[job.session]
+        line = self._sessions.get(job.session or "")
+        if line and job in line:
             was_first = line[0] is job
             line.remove(job)
             if not line:
-                del self._sessions[job.session]
+                del self._sessions[job.session or ""]
             elif was_first:
                 self._make_ready(line[0])
+
+    # -- Working
 
     def _work(self) -> None:
         """Drive jobs for as long as any is ready."""
         while True:
             with self._lock:
-                if self.is_stopping or not self._ready:
+                job = self._next_job()
+                if not job:
                     self._workers -= 1
                     return
-                job = self._ready.popleft()
-                job.scope = _CancelScope(interruptible=True)
-            with suppress(JournalError):
-                result = job.scope.run(self._drive, job)
-                ended_before_starting = result and not result.messages
-                if result and ended_before_starting and result.stop_reason != "interrupted":
-                    self.store.conclude(job.id, result.stop_reason, result.error or "")
+            scope = cast(_CancelScope, job.scope)
+            is_held = False
+            try:
+                is_held = scope.run(self._drive, job)
+            except _Busy:
+                pass  # Someone else has it. If they die, a sweep takes it up.
+            except JournalError as error:  # A sweep takes it up when the journal works again.
+                _log().warning("run %s waits for the journal: %s", job.id, error)
+                self.journal_trouble = str(error)
             with self._lock:
-                self._leave(job)
+                job.scope = None
+                if is_held:
+                    self._ready.appendleft(job)
+                    if scope.reason == "cancelled":
+                        with suppress(PrometheusError):
+                            self.cancel(job.id)
+                else:
+                    self._leave(job)
 
-    def _drive(self, job: _Job) -> RunResult | None:
-        """Drive one job. Returns None if another process was quicker."""
+    def _drive(self, job: _Job) -> bool:
+        """Drive one job until it ends or is held. Returns whether it is held."""
+
+        def hold(trouble: _Trouble) -> None:
+            self._hold(job.agent, trouble.error, trouble.recheck)
+            raise _Stopped("held", str(trouble.error))
+
+        _on_trouble.set(hold if job.durable else None)
         try:
-            if self.store.status(job.id) != "queued":
-                return None
-            task = self.store.task(job.id)
-            settings = cast(_Settings, task.settings)
+            result = self._run(job)
+        except _Busy:
+            raise
+        except Exception as error:
+            if isinstance(error, JournalError) and not error.is_damage:
+                raise
+            _log().warning("run %s failed: %s", job.id, _explain(error))
+            result = _failed_result(error)
+        if not result.messages and result.stop_reason not in ("held", "interrupted"):
+            # It has ended before it could say so itself.
+            self.store.conclude(job.id, result.stop_reason, result.error or "", ["queued"])
+        return result.stop_reason == "held"
+
+    def _run(self, job: _Job) -> RunResult:
+        task = self.store.task(job.id)
+        settings = cast(_Settings, task.settings)
+        with ExitStack() as stack:
             if task.served:
-                may_be_watched = bool(job.inboxes or job.session) or len(self._jobs) < _MANY_JOBS
-                runner = self.runner(settings["agent"])
-                return _run_task(runner, job.id, None, job.hear, wants_text=may_be_watched)
-            # It began on the command line, and keeps its own workspace and options.
-            relocation = _relocation_of(job.id, settings["options"], self.project.path, False)
-            with _Project(_relocated_options(settings["options"], relocation, {})) as project:
+                error = self._config_error(job.agent)
+                if error and job.durable and job.agent in {*self.project, *self.project.unfinished}:
+                    self._hold(job.agent, error, lambda: self._config_error(job.agent))
+                    return RunResult(None, "held")
+                runner = self.runner(job.agent)
+            else:  # It began on the command line, and keeps its own workspace and options.
+                relocation = _relocation_of(job.id, settings["options"], self.project.path, False)
+                options = _relocated_options(settings["options"], relocation, {})
+                project = stack.enter_context(_Project(options))
                 runner, settings = project.choose(settings["agent"], lambda: self.journal)
                 self.store.take_up(job.id, settings, relocation)
-                return _run_task(runner, job.id, None, job.hear)
-        except _Busy:
-            return None
-        except Exception as error:
-            _log().warning("run %s failed: %s", job.id, _explain(error))
-            return _failed_result(error)
+            may_be_watched = bool(job.inboxes or job.session) or len(self._jobs) < _MANY_JOBS
+            return _run_task(
+                runner, job.id, None, job.hear, None, may_be_watched, only_if_queued=True
+            )
+
+    def _config_error(self, agent: str) -> ConfigError | None:
+        try:
+            self.runner(agent)
+        except ConfigError as error:
+            return error
+        return None
+
+    def _hold(
+        self, agent: str, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
+    ) -> None:
+        with self._lock:
+            if agent not in self._holds:
+                _log().warning("The jobs of %s are held: %s", agent, error)
+                self._holds[agent] = _Hold(error, recheck)
+                _start_detached(self._wait_out, agent)
+
+    def _wait_out(self, agent: str) -> None:
+        """Release an agent's jobs once its trouble is over, or its files have been changed."""
+        hold = self._holds[agent]
+        project = self.project
+        delay = 0.5
+        while True:
+            time.sleep(delay)
+            delay = min(delay * 2, 3)
+            self._reload()
+            error = hold.recheck() if self.project is project else None
+            if not error or self.is_stopping:
+                break
+            hold.error = error
+        with self._lock:
+            del self._holds[agent]
+            later = list(self._ready)
+            self._ready.clear()
+            for job in (*hold.jobs, *later):
+                self._make_ready(job)
 
 
 def _why_stopped_short(run: _Json) -> str:
@@ -10499,7 +11470,7 @@ class _McpService:
             runner = self.jobs.runner(agent)
             call = ToolCall(agent, params.get("arguments") or {})
             task = _new_task(_bind_arguments(runner.as_tool(), call)["inputs"])
-            run = self.jobs.attend(agent, task, _Job(run_id, task), report)
+            run = self.jobs.attend(_Job(run_id, agent, task), task, report)
         except PrometheusError as error:
             return _tool_result(str(error), is_error=True)
         finally:
@@ -11176,12 +12147,15 @@ def _post_job(exchange: _Exchange, agent: str) -> None:
         raise _Refusal(400, "the prompt is empty. Say what to do.", param="prompt")
     _require_agent(exchange, agent)
     task = _new_task(request["prompt"], session=request.get("session"), durable=True)
-    job = _Job(_new_id(), task)
-    if request.get("wait"):
-        exchange.send(200, exchange.jobs.attend(agent, task, job, _ignore))
-    else:
-        exchange.jobs.accept(agent, task, job)
-        exchange.send(200, {"status": "started", "agent": agent, "run_id": job.id})
+    job = _Job(_new_id(), agent, task)
+    if not request.get("wait"):
+        exchange.jobs.accept(job, task)
+        return exchange.send(200, {"status": "started", "agent": agent, "run_id": job.id})
+    exchange.last_sign_of_life = time.monotonic()
+    try:
+        exchange.send(200, exchange.jobs.attend(job, task, lambda event: exchange.keep_alive()))
+    except _Held as held:
+        exchange.send(503, {**held.run, "message": str(held)}, {"X-Should-Retry": "false"})
 
 
 @_route("GET", r"/", needs_token=False)
@@ -11196,7 +12170,18 @@ def _get_page(exchange: _Exchange) -> None:
 
 @_route("GET", r"/health", needs_token=False)
 def _get_health(exchange: _Exchange) -> None:
-    exchange.send(200, {"status": "ok"})
+    jobs = exchange.jobs
+    try:
+        jobs.store.check_in_place()
+        trouble = jobs.journal_trouble
+    except JournalError as error:
+        trouble = str(error)
+    if trouble:
+        exchange.send(503, {"status": "failing", "reason": trouble})
+    elif held := jobs.held():  # The server itself is well, and a restart would not help.
+        exchange.send(200, {"status": "waiting", "held": held})
+    else:
+        exchange.send(200, {"status": "ok"})
 
 
 @_route("GET", r"/agents")
@@ -11217,7 +12202,8 @@ def _get_runs(exchange: _Exchange) -> None:
     if not re.fullmatch(r"[0-9]{1,6}", limit):
         raise _Refusal(400, "limit must be a number below a million.", param="limit")
     before = exchange.query.get("before")
-    runs = list(exchange.jobs.store.newest(int(limit), before and _find_run(exchange, before)))
+    stored = exchange.jobs.store.newest(int(limit), before and _find_run(exchange, before))
+    runs = [exchange.jobs.with_reason(run) for run in stored]
     if "brief" in exchange.query:
         runs = [{**run, "output": None} for run in runs]
     exchange.send(200, runs)
@@ -11225,7 +12211,8 @@ def _get_runs(exchange: _Exchange) -> None:
 
 @_route("GET", r"/runs/([^/]+)")
 def _get_run(exchange: _Exchange, prefix: str) -> None:
-    exchange.send(200, exchange.jobs.store.describe(_find_run(exchange, prefix)))
+    run = exchange.jobs.store.describe(_find_run(exchange, prefix))
+    exchange.send(200, exchange.jobs.with_reason(run))
 
 
 @_route("GET", r"/runs/([^/]+)/events")
@@ -11338,7 +12325,7 @@ def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listen
             listener(event)
         exchange.keep_alive()
 
-    run = exchange.jobs.attend(agent, task, _Job(_new_id(), task), hear)
+    run = exchange.jobs.attend(_Job(_new_id(), agent, task), task, hear)
     if run["status"] not in _FINISH_REASONS:
         status = {"failed": 502, "interrupted": 500, "needs_approval": 409}.get(run["status"], 422)
         raise _Refusal(status, _why_stopped_short(run), code=run["status"])
@@ -11590,7 +12577,7 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
             return "approval needed", _exact_call(event.name, event.arguments)
         case "approval":
             return ("approved" if event.approved else "denied"), ""
-        case "retry" | "context_trimmed":
+        case "retry" | "waiting" | "run_held" | "context_trimmed":
             return event.type.replace("_", " "), event.reason
         case "answer":
             return ("answer", event.feedback) if event.feedback else None
@@ -11653,6 +12640,9 @@ class _Terminal:
             case "retry":
                 instead = ", in place of the text above" if self.has_shown_reply else ""
                 yield f"↻ asking again{instead}: {event.reason}", "yellow"
+            case "waiting":
+                about = f" {event.wait:.0f} s" if event.wait >= 1 else ""
+                yield f"… waiting{about} for {event.reason}", "yellow"
             case "context_trimmed":
                 yield "↻ made room in the context", "yellow"
             case "answer" if not event.valid:
@@ -11807,12 +12797,17 @@ class _Batch:
         self.fatal: Exception | None = None  # an error that every other line would get too
         self.exit_codes: Counter[int] = Counter()
         self.total: int | None = None
+        self.has_bar = sys.stderr.isatty()
+        self.has_started_well = False  # The model has answered.
+        self.waiting_for = ""  # what holds the batch up, for its progress line
+        self.last_waited = -math.inf
         self.started = time.monotonic()
         self.last_drawn = self.started
+        self._screen = threading.Lock()
 
     def work_through(self, file: IO[bytes], concurrency: int, out: IO[str]) -> int:
         """Do all the lines, and return the exit code."""
-        has_bar = sys.stderr.isatty()
+        has_bar = self.has_bar
         if has_bar and file.seekable():
             start = file.tell()
             self.total = sum(1 for _ in self._lines(file))
@@ -11822,7 +12817,8 @@ class _Batch:
         with closing(_map_in_order(self._attempt, self._lines(file), concurrency)) as futures:
             for future in futures:
                 if result := future.result():
-                    self._print(result, out, has_bar)
+                    with self._screen:
+                        self._print(result, out)
         if has_bar:
             self._draw()
             _say("")
@@ -11868,7 +12864,7 @@ class _Batch:
             result = self._run(number, record.get("prompt"))
         except Exception as error:
             result = _failed_result(error)
-            if getattr(error, "lasting", False) or type(error) is JournalError:
+            if type(error) is JournalError:
                 self.fatal = error
         return {
             **identity,
@@ -11884,9 +12880,47 @@ class _Batch:
             raise ConfigError('the line needs a "prompt" with text in it.')
         run_id = self.name + _digest(_encode([number, prompt]))[:12]
         task = _new_task(prompt, settings=self.settings)
-        return _run_task(self.runner, run_id, task, self.listener, self.interrupt, wants_text=False)
+        _on_trouble.set(self._wait_out)
+        return _run_task(self.runner, run_id, task, self._hear, self.interrupt, wants_text=False)
 
-    def _print(self, result: _Json, out: IO[str], has_bar: bool) -> None:
+    def _hear(self, event: Event) -> None:
+        if event["type"] == "reply":
+            self.has_started_well = True
+        elif event["type"] == "waiting":
+            self._show_waiting("the rate limit")
+        if self.listener:
+            self.listener(event)
+
+    def _wait_out(self, trouble: _Trouble) -> None:
+        """Wait for a server that has stopped answering. Any other trouble ends the batch."""
+        deadline = time.monotonic() + _PATIENCE
+        error: ModelError | None = trouble.error
+        while error:
+            # A rate limit has had its ten minutes already.
+            is_worth_waiting = error.is_outage and trouble.error.status != 429
+            if (
+                self.fatal
+                or not (self.has_started_well and is_worth_waiting)
+                or time.monotonic() > deadline
+            ):
+                self.fatal = self.fatal or error
+                raise copy.copy(error)
+            self._show_waiting("the model's server")
+            _sleep(1)
+            error = trouble.recheck()
+
+    def _show_waiting(self, cause: str) -> None:
+        with self._screen:
+            is_news = cause != self.waiting_for
+            self.waiting_for = cause
+            self.last_waited = time.monotonic()
+            if self.has_bar and (is_news or time.monotonic() - self.last_drawn > 0.5):
+                self._draw()
+            elif is_news:
+                _say(f"Waiting for {cause}.")
+
+    def _print(self, result: _Json, out: IO[str]) -> None:
+        has_bar = self.has_bar
         self.exit_codes[_exit_code(result["status"])] += 1
         shares_the_screen = has_bar and out.isatty()
         if shares_the_screen:
@@ -11910,7 +12944,10 @@ class _Batch:
                 left = f"{minutes}:{seconds:02}"
             bar = "#" * (20 * done // self.total)
             progress = f"[{bar:<20}] {done:,}/{self.total:,}, {left} left"
-        sys.stderr.write(f"\r{progress}, {rate:.1f}/s, {failed:,} failed".ljust(80))
+        line = f"{progress}, {rate:.1f}/s, {failed:,} failed"
+        if self.last_drawn - self.last_waited < 3:
+            line = f"{line.rpartition('] ')[2]}, waiting for {self.waiting_for}"
+        sys.stderr.write(f"\r{line[:79]:<79}")
         sys.stderr.flush()
 
 
@@ -12086,6 +13123,7 @@ def _raise_file_limit() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        _open_requests.cache_clear()
 
 
 def _check_state_is_ours(folder: Path) -> None:
@@ -12433,6 +13471,8 @@ def _runs_command(cli: _Invocation) -> int:
     """List the runs, newest first."""
     limit = cli.args.limit or (None if cli.args.json else 50)
     runs: Iterable[_Json] = ()
+    if cli.args.prune is not None:
+        _use_spare_if_full(_state_folder(cli.project.path) / "journal.db")
     with suppress(_NoJournal):
         journal = cli.existing_journal()
         if cli.args.prune is not None:
@@ -12530,6 +13570,7 @@ def _serve_command(cli: _Invocation) -> int:
 
 
 def _start_stdio(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
+    jobs.start(takes_over=False)
     stdin = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The programs that tools start must not read it.
     return _start_detached(_serve_stdio, jobs, stdin, cast(io.TextIOWrapper, cli.out).buffer)
@@ -12538,7 +13579,7 @@ def _start_stdio(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
 def _start_http(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
     token = _server_token(cli)
     server = cli.stack.enter_context(_listen(jobs, cli.args.host, cli.args.port, token))
-    jobs.recover()
+    jobs.start(takes_over=True)
     thread = _start_detached(server.serve_forever, 0.1)
     cli.stack.callback(server.shutdown)
     url = _server_url(cli.args.host, server.server_address[1])

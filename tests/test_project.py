@@ -23,7 +23,7 @@ SQL = re.compile(
     r"\b(SELECT|INSERT INTO|REPLACE INTO|DELETE FROM|UPDATE \w+ SET"
     r"|CREATE (TABLE|INDEX)|PRAGMA|VACUUM|COMMIT|ROLLBACK)\b"
 )
-NAMEDTUPLE_API = {"_asdict", "_fields", "_replace"}
+PUBLIC_DESPITE_UNDERSCORE = {"_asdict", "_fields", "_replace", "_exit"}
 POSIX_ONLY = "fcntl grp pty pwd readline resource syslog termios tty".split()
 COSTLY = "argparse asyncio ctypes email http.client http.server socket sqlite3 ssl subprocess urllib.request".split()
 
@@ -162,7 +162,7 @@ def foreign_private_uses(node, own=frozenset()):
     if isinstance(node, ast.ClassDef):
         own = members_of(node)
     if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
-        is_allowed = is_on_self(node) or node.attr in own or node.attr in NAMEDTUPLE_API
+        is_allowed = is_on_self(node) or node.attr in own or node.attr in PUBLIC_DESPITE_UNDERSCORE
         if not is_allowed:
             yield node
     for child in ast.iter_child_nodes(node):

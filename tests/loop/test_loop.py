@@ -94,7 +94,7 @@ def test_a_model_that_takes_any_keyword_gets_every_option():
 
     AgentRunner(Open(), [add], output_type=Sum).run("go", on_event=lambda event: None)
 
-    assert given.keys() == {"tools", "schema", "on_text", "on_retry"}
+    assert given.keys() == {"tools", "schema", "on_text", "on_retry", "on_wait"}
     assert given["tools"][0]["function"]["name"] == "add"
     assert list(given["schema"]["properties"]) == ["total"]
     assert callable(given["on_text"])

@@ -148,8 +148,7 @@ def test_a_model_that_has_been_used_can_be_pickled(serve):
 # -- Retries
 
 PASSING = [
-    *map(refusal, (408, 409, 429, 500, 503, 529)),
-    refusal(429, "You exceeded your current quota", code="RESOURCE_EXHAUSTED"),
+    *map(refusal, (408, 409, 500, 503, 529)),
     refusal(400, code="tool_use_failed"),
     refusal(400, headers={"x-should-retry": "true", "retry-after-ms": "1"}),
 ]
@@ -194,6 +193,13 @@ def test_the_wait_is_the_one_asked_for_and_can_be_cancelled(serve, headers, leas
 
     assert AgentRunner(OpenAIModel("m")).run("go", on_event=listen, cancel=cancel).stop_reason == "cancelled"
     assert least <= waits[0] <= most
+
+
+def test_a_limit_that_only_speaks_of_quota_is_waited_out(serve):
+    limit = refusal(429, "You exceeded your current quota", {"retry-after-ms": "1"}, code="RESOURCE_EXHAUSTED")
+    serve(limit, "done")
+
+    assert play().output == "done"
 
 
 def test_a_dead_server_or_proxy_is_named(serve, monkeypatch):
