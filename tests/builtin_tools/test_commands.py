@@ -13,23 +13,20 @@ import pytest
 from prometheus import AgentRunner, ScriptedModel, ToolCall, builtin_tools
 from support import calls, spawn, until
 from support.builtin_calls import git, make, told, use
+from support.sandboxes import HOLD, all_are_dead
 
 
-@pytest.fixture(params=["write", "full"])
-def run(request):
-    """Confined and unconfined commands are started in different ways."""
-    return lambda command, **more: use("run_command", allow=request.param, command=command, **more)
+@pytest.fixture(params=["namespaces", "Landlock", "unconfined"])
+def allow(request, monkeypatch):
+    """A level at which commands may write. Each of the three starts them in its own way."""
+    if request.param == "Landlock":
+        monkeypatch.setenv("PROMETHEUS_SANDBOX", "landlock")
+    return "full" if request.param == "unconfined" else "write"
 
 
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except (FileNotFoundError, ProcessLookupError):
-        return True
-
-
-def written_pid():
-    return int(until(lambda: os.path.exists("pid") and Path("pid").read_text()))
+@pytest.fixture
+def run(allow):
+    return lambda command, **more: use("run_command", allow=allow, command=command, **more)
 
 
 def test_a_command_starts_in_the_root_without_input_and_gives_its_code_and_output(run, tmp_path):
@@ -39,7 +36,6 @@ def test_a_command_starts_in_the_root_without_input_and_gives_its_code_and_outpu
     assert result.startswith(f"exit code 3\n{tmp_path / 'work'}\né\na\ufffdb")
 
 
-@pytest.mark.parametrize("allow", ["write", "full"])
 @pytest.mark.parametrize(
     ("command", "failed"),
     [("exit 0", False), ("echo 'error: only a word'", False), ("exit 1", True), ("exit 70", True), ("kill $$", True)],
@@ -59,49 +55,65 @@ def test_a_pipeline_ends_quietly_when_its_reader_does(run):
     assert run("yes | head -1") == "exit code 0\ny\n"
 
 
+def test_commands_are_run_by_bash(run):
+    make({"settings": "names=(a b)"})
+
+    assert run("source settings; [[ ${names[1]} == b ]] && cat <(echo {1..3})") == "exit code 0\n1 2 3\n"
+
+
+CHILDREN = {
+    "child": "sh -c 'touch started; exec sleep 30'",
+    "timeout": "timeout 30 sh -c 'touch started; exec sleep 30'",
+    "setsid": "setsid sh -c 'touch started; exec sleep 30'",
+    "daemon": "(setsid nohup sh -c 'touch started; exec sleep 30' >/dev/null 2>&1 &)",
+    "bare daemon": "(env -i setsid /bin/sh -c ': > started; exec /bin/sleep 30' >/dev/null 2>&1 &)",
+    "job": "set -m; sh -c 'touch started; exec sleep 30'",
+}
+AWAIT_START = "until [ -e started ]; do sleep 0.01; done"
+
+
 def test_a_background_child_neither_holds_the_call_nor_outlives_it(run):
-    assert run("sleep 600 & echo $! > pid; echo started") == "exit code 0\nstarted\n"
-    until(lambda: is_gone(written_pid()))
+    assert run(f"{HOLD}; sleep 30 & echo started") == "exit code 0\nstarted\n"
+    until(all_are_dead)
 
 
-def test_a_child_that_leaves_the_group_does_not_hold_the_call():
-    command = "setsid sh -c 'echo $$ > pid; exec sleep 600' & until [ -s pid ]; do sleep 0.01; done; echo started"
-    try:
-        assert use("run_command", allow="write", command=command) == "exit code 0\nstarted\n"
-    finally:
-        if not is_gone(written_pid()):
-            os.kill(written_pid(), 9)
+def test_a_child_that_leaves_the_group_neither_holds_the_call_nor_outlives_it(run):
+    assert run(f"{HOLD}; {CHILDREN['setsid']} & {AWAIT_START}; echo started") == "exit code 0\nstarted\n"
+    until(all_are_dead)
 
 
-def test_cancelling_kills_the_group_and_keeps_the_output(run):
+@pytest.mark.parametrize("child", CHILDREN.values(), ids=CHILDREN)
+def test_cancelling_kills_all_that_was_started_and_keeps_the_output(run, child):
     cancel = threading.Event()
-    threading.Thread(target=lambda: (written_pid(), cancel.set())).start()
-    result = run("trap '' TERM; echo so-far; sleep 600 & echo $! > pid; wait", cancel=cancel)
+    threading.Thread(target=lambda: (until(Path("started").exists), cancel.set())).start()
+    result = run(f"trap '' TERM; {HOLD}; echo so-far; {child} & sleep 30", cancel=cancel)
 
     assert re.match(r"(?s)error:.*cancelled.*so-far", result)
-    until(lambda: is_gone(written_pid()))
+    until(all_are_dead, 5)
 
 
-def test_a_time_out_kills_the_group_and_keeps_the_output(run):
-    for timeout in (0.15, 2, 20):  # A busy machine may not get as far as the echo.
-        result = run("trap '' TERM; echo so-far; sleep 600 & echo $! > pid; echo waiting; wait", timeout=timeout)
+def test_a_time_out_kills_all_that_was_started_and_keeps_the_output(run):
+    script = f"trap '' TERM; {HOLD}; echo so-far; {CHILDREN['daemon']}; {AWAIT_START}; echo waiting; sleep 30"
+    for timeout in (0.2, 2, 20):  # A busy machine may not get as far as the echo.
+        result = run(script, timeout=timeout)
         if "waiting" in result:
             break
 
     assert re.match(r"(?s)error:.*timed out.*so-far", result)
-    until(lambda: is_gone(written_pid()))
+    until(all_are_dead, 5)
 
 
-def test_a_command_does_not_outlive_a_killed_runner(serve, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    serve(calls(("run_command", {"command": "sleep 600 & echo $! > pid; wait"})))
-    with spawn("run", "wait a bit", "--model-name", "m", "--allow", "write") as process:
+def test_a_command_does_not_outlive_a_killed_runner(serve, allow, tmp_path, monkeypatch):
+    os.mkdir("scratch")
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    serve(calls(("run_command", {"command": f"{HOLD}; {CHILDREN['setsid']} & sleep 30"})))
+    with spawn("run", "wait a bit", "--model-name", "m", "--allow", allow) as process:
         try:
-            pid = written_pid()
+            until(Path("started").exists)
         finally:
             process.kill()
 
-    until(lambda: is_gone(pid))
+    until(all_are_dead)
 
 
 def test_long_output_keeps_its_head_and_tail_in_little_memory():

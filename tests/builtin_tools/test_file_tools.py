@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from prometheus import AgentRunner, ConfigError, ScriptedModel, ToolCall, builtin_tools
+from support import until
 from support.builtin_calls import make, told, use
+from support.conversations import play, read, write
 
 FILE_TOOLS = {
     "read_file": {},
@@ -64,12 +66,12 @@ def test_an_impossible_range_is_an_error(lines, word):
 def test_following_the_advice_reads_all_of_a_long_file():
     text = "".join(f"line {n} é\n" for n in range(9000))
     make({"a": text})
-    read, part = "", use("read_file", path="a")
+    whole, part = "", use("read_file", path="a")
     while gap := re.search(r"\[\.\.\..*start_line=(\d+)", part):
         assert len(part.encode()) < 31_000 and part.endswith("line 8999 é\n")
-        read, part = read + part[: gap.start()], use("read_file", path="a", start_line=int(gap[1]))
+        whole, part = whole + part[: gap.start()], use("read_file", path="a", start_line=int(gap[1]))
 
-    assert read and read + part == text
+    assert whole and whole + part == text
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -139,17 +141,16 @@ def test_a_write_keeps_the_mode_and_a_link_and_leaves_no_draft(name, mode):
     make({"a": "hush"})
     os.chmod("a", mode)
     os.symlink("a", "link")
-    use(name, path="link", **FILE_TOOLS[name])
+    play(read("link"), ToolCall(name, {"path": "link", **FILE_TOOLS[name]}))
 
     assert (Path("a").read_text(), stat.S_IMODE(os.stat("a").st_mode)) == ("changed", mode)
     assert sorted(os.listdir()) == ["a", "link"] and os.path.islink("link")
 
 
 def test_a_reader_never_sees_half_a_write():
-    versions, seen = [letter * 200_000 for letter in "ab"], set()
-    make({"a": versions[0]})
-    calls = [ToolCall("write_file", {"path": "a", "content": each}) for each in versions * 3]
-    (writer := threading.Thread(target=in_one_run, args=(calls,))).start()
+    versions, seen = [f"{letter * 99}\n" * 2000 for letter in "ab"], set()
+    (writer := threading.Thread(target=play, args=[write("a", each) for each in versions * 3])).start()
+    until(Path("a").exists)
     while writer.is_alive():
         seen.add(Path("a").read_text())
 

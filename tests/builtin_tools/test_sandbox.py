@@ -4,147 +4,102 @@ import contextlib
 import os
 import re
 import select
-import shlex
 import socket
 import stat
-import sys
-import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from support.builtin_calls import PRIVATE_KEY, git, hand_over, make, ordinary_user, use
-
-PYTHON = shlex.quote(sys.executable) + " -S"
-
-
-@pytest.fixture(scope="module")
-def use_there():
-    with ordinary_user() as function:
-        yield function
-
-
-@pytest.fixture(params=["this user", "ordinary user"])
-def user(request, monkeypatch):
-    """A workspace in a fake home, outside pytest's folders, which are closed to other users."""
-    there = request.param == "ordinary user" and request.getfixturevalue("use_there")
-    with tempfile.TemporaryDirectory() as name:
-        home = Path(name).resolve()
-        make({"notes": "hush", ".ssh/id_rsa": "hush", "work-2/a": "hush", "work/a": "text\n", "work/sub/b": ""}, home)
-
-        def call(name, env=(), **arguments):
-            env = {"HOME": str(home), **dict(env)}
-            if there:
-                hand_over(home)
-                return there(name, home / "work", env, **arguments)
-            for variable in env.items():
-                monkeypatch.setenv(*variable)
-            return use(name, home / "work", **arguments)
-
-        def run(command, **more):
-            return call("run_command", command=command, **more)
-
-        yield SimpleNamespace(home=home, work=home / "work", use=call, run=run, python="python3" if there else PYTHON)
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
-    make({"work/a": "text\n", "home/notes": "hush"})
-    return tmp_path / "home"
-
-
-def passing(run, commands, **more):
-    """Those of `commands` that succeed. They share a shell, as each start takes a while."""
-    script = "\n".join(f"({command}) >/dev/null 2>&1 && echo {n}" for n, command in enumerate(commands))
-    result = run(f"{script}\necho end", **more)
-    assert result.startswith("exit code 0\n") and result.endswith("end\n"), result
-    return [commands[int(n)] for n in result.split("\n")[1:-2]]
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+from support.builtin_calls import PRIVATE_KEY, git, hand_over, make, use
+from support.sandboxes import contents, passing
 
 
 def test_the_ordinary_user_is_not_root(use_there):
     assert re.fullmatch(r"exit code 0\n[1-9]\d*\n", use_there("run_command", ".", {}, command="id -u"))
 
 
-def test_looking_around_works_unasked(user):
-    make({".gitconfig": "[alias]\nmine = status\n", "work/.env": "hush"}, user.home)
+def test_looking_around_works_unasked(either):
+    make({".gitconfig": "[alias]\nmine = status\n", "work/.env": "hush"}, either.home)
     for step in (["init"], ["add", "a"], ["commit", "-m", "First"]):
-        git(*step, root=user.work)
+        git(*step, root=either.work)
     commands = [
         "git status --short | grep sub",
         "git log | grep First",
         "git diff HEAD && git mine",
         "grep -r text . | grep text",
         "ls -la . sub && find . -name b | grep b",
-        f"{user.python} -c 'import _socket; _socket.socketpair(); open(\"a\").read()'",
+        f"{either.python} -c 'import _socket; _socket.socketpair(); open(\"a\").read()'",
         "cd $(mktemp -d) && mkdir x && echo 1 > y && mv y x && rm -r x",
     ]
 
-    assert passing(user.run, commands) == commands
+    assert passing(either.run, commands) == commands
 
 
-def test_nothing_can_be_changed_at_read(user):
-    before = contents(user.home)
+def test_nothing_can_be_changed_at_read(either):
+    before = contents(either.home)
     commands = ["echo x > a", "echo x >> a", "truncate -s 0 a", "rm a", "rm -r sub", "mv a c", "mv a $TMPDIR"]
 
-    assert passing(user.run, [*commands, "touch c", "mkdir c", "ln -s a c", "ln a $TMPDIR/c", "sed -i s/t/x/ a"]) == []
-    assert contents(user.home) == before
+    assert (
+        passing(either.run, [*commands, "touch c", "mkdir c", "ln -s a c", "ln a $TMPDIR/c", "sed -i s/t/x/ a"]) == []
+    )
+    assert contents(either.home) == before
 
 
-def test_the_workspaces_secrets_cannot_be_read_at_read(user):
-    make(dict.fromkeys([".env", ".env.local", ".prometheus/token", "sub/real", "state/token"], "hush"), user.work)
-    make({"deploy": PRIVATE_KEY}, user.work)
-    (user.work / "link").symlink_to(".env")
-    (user.work / "prod.env").symlink_to("sub/real")
+def test_the_workspaces_secrets_cannot_be_read_at_read(either):
+    make(dict.fromkeys([".env", ".env.local", ".prometheus/token", "sub/real", "state/token"], "hush"), either.work)
+    make({"deploy": PRIVATE_KEY, "plain": "hush"}, either.work)
+    (either.work / "link").symlink_to(".env")
+    (either.work / "prod.env").symlink_to("sub/real")
     names = [".env", ".env.local", ".prometheus/token", "deploy", "link", "prod.env", "sub/real", "state/token"]
-    commands = [f"base64 {name}" for name in (*names, "sub/b")]
+    commands = [f"grep hush {name}" for name in (*names, "plain")]
 
-    assert passing(user.run, commands, env={"PROMETHEUS_STATE": str(user.work / "state")}) == ["base64 sub/b"]
+    assert passing(either.run, commands, env={"PROMETHEUS_STATE": str(either.work / "state")}) == ["grep hush plain"]
 
 
-def test_all_of_the_workspace_can_be_changed_at_write(user):
+def test_all_of_the_workspace_can_be_changed_at_write(either):
     commands = ["echo x > a", "mkdir -p c/d && mv a c/d", "ln -s c e", "rm -r sub", "git init && git add ."]
     commands += ["echo true > s && chmod +x s && ./s", "echo x > $TMPDIR/t && mv $TMPDIR/t ."]
 
-    assert passing(user.run, commands, allow="write") == commands
+    assert passing(either.run, commands, allow="write") == commands
 
 
 @pytest.mark.parametrize("allow", ["read", "write"])
-def test_the_home_folder_is_closed(user, allow):
-    (user.work / "link").symlink_to("../notes")
-    before = contents(user.home)
+def test_the_home_folder_is_closed(either, allow):
+    (either.work / "link").symlink_to("../notes")
+    before = contents(either.home)
     reads = ["cat ~/notes", "cat ~/.ssh/id_rsa", "ls ~", "cat ../work-2/a", "cat link", "ln ~/notes hard"]
     writes = ["echo x > link", "rm ~/notes", "truncate -s 0 ~/notes", "touch ~/.profile", "mv ~/notes ."]
 
-    assert passing(user.run, reads + writes, allow=allow) == []
-    assert contents(user.home) == before
+    assert passing(either.run, reads + writes, allow=allow) == []
+    assert contents(either.home) == before
 
 
 @pytest.mark.parametrize("allow", ["read", "write", "full"])
-def test_only_full_reaches_a_socket(user, allow):
+def test_only_full_reaches_a_socket_of_the_machine(either, allow):
     kinds = [(socket.AF_INET, socket.SOCK_STREAM), (socket.AF_INET, socket.SOCK_DGRAM)]
     kinds += [(socket.AF_UNIX, socket.SOCK_STREAM)]
     with contextlib.ExitStack() as stack:
         servers, commands = [stack.enter_context(socket.socket(*kind)) for kind in kinds], []
         for server in servers:
-            server.bind(str(user.work / "socket") if server.family == socket.AF_UNIX else ("127.0.0.1", 0))
+            server.bind(str(either.work / "socket") if server.family == socket.AF_UNIX else ("127.0.0.1", 0))
             if server.type == socket.SOCK_STREAM:
                 server.listen()
             code = f"s = _socket.socket({server.family:d}, {server.type:d}); s.connect({server.getsockname()!r})"
-            commands.append(f"{user.python} -c \"import _socket; {code}; s.send(b'x')\"")
+            commands.append(f"{either.python} -c \"import _socket; {code}; s.send(b'x')\"")
 
-        assert passing(user.run, commands, allow=allow) == (commands if allow == "full" else [])
-        assert allow == "full" or not select.select(servers, [], [], 0)[0]
+        passing(either.run, commands, allow=allow)
+
+        assert select.select(servers, [], [], 0)[0] == (servers if allow == "full" else [])
 
 
-def test_the_runners_environment_cannot_be_read(user):
-    assert passing(user.run, ["cat /proc/self/environ", "cat /proc/$PPID/environ"]) == ["cat /proc/self/environ"]
+def test_the_runners_environment_cannot_be_read(either):
+    assert passing(either.run, ["cat /proc/$PPID/environ"]) == []
+
+
+def test_a_program_can_read_its_own_entries_in_proc(user):
+    commands = ["cat /proc/self/environ", "grep stack /proc/self/maps"]
+
+    assert passing(user.run, commands) == commands
 
 
 def test_file_tools_work_and_hold_for_any_user(user):
@@ -169,7 +124,8 @@ def test_without_confinement_every_command_counts_as_full(user, allow):
 
 
 def test_a_command_can_ask_for_less_than_it_is_allowed(home):
-    assert "denied" in use("run_command", "work", allow="full", access="read", command="rm a")
+    assert use("run_command", "work", allow="full", access="read", command="rm a").startswith("exit code 1")
+    assert Path("work/a").exists()
 
 
 def test_root_can_change_a_workspace_that_is_another_users(home):
@@ -178,7 +134,7 @@ def test_root_can_change_a_workspace_that_is_another_users(home):
     assert use("run_command", "work", allow="write", command="echo x >> a") == "exit code 0\n"
 
 
-@pytest.mark.parametrize("command", ["touch b", "cat ~/notes", "touch b 2>/dev/null"])
+@pytest.mark.parametrize("command", ["touch b", "cat ~/notes", "rm a; echo on"])
 def test_a_refusal_tells_the_model_to_ask_for_access(home, command):
     assert "`access`" in use("run_command", "work", command=command)
 

@@ -45,8 +45,20 @@ install_npm() {
     part npm from_npm @modelcontextprotocol/{server-everything@2026.8.31,server-filesystem@2026.8.31,conformance@0.2.0-alpha.12}
 }
 
+install_rust() {
+    part rust from_conda rust=1.96.0
+}
+
 install_poetry() {
     part poetry from_pypi poetry==2.5.4
+}
+
+install_gunicorn() {
+    part gunicorn from_pypi gunicorn==27.0.1
+}
+
+install_strace() {
+    part strace from_conda strace=7.2
 }
 
 install_chromium() {
@@ -65,7 +77,7 @@ install_llama() {
         "$cache/llama/converter/bin/python" "$here/llama_model.py" "$cache/llama"
 }
 
-(($#)) || set -- venv mcp1 npm poetry chromium llama
+(($#)) || set -- venv mcp1 npm rust poetry gunicorn strace chromium llama
 for name; do
     "install_$name"
 done

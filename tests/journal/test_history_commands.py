@@ -35,6 +35,7 @@ def said(request):
 def old_runs():
     """Three runs from years ago: a1 completed in the session "diary", b2 interrupted, c3 waiting."""
     DATABASE.parent.mkdir()
+    DATABASE.touch(0o600)
     with closing(sqlite3.connect(DATABASE)) as connection:
         connection.executescript(journal_v1())
 

@@ -248,6 +248,7 @@ def test_version_1_journal_opens_shows_resumes_and_continues(serve):
     server = serve("The notes say fire.")
     write_agent("Scribe", tools=["filesystem"])
     DATABASE.parent.mkdir()
+    DATABASE.touch(0o600)
     sql(journal_v1())
     here = ["--root", ".", "--base-url", server.url]
 
@@ -269,6 +270,7 @@ def test_version_1_journal_opens_shows_resumes_and_continues(serve):
 def install(script):
     """Make this SQL the journal of the project in the current folder."""
     DATABASE.parent.mkdir()
+    DATABASE.touch(0o600)
     sql(script)
 
 

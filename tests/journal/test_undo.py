@@ -8,10 +8,7 @@ import pytest
 
 from prometheus import AgentRunner, Journal, JournalError, ScriptedModel, ToolCall, builtin_tools
 from support import calls, cli
-
-
-def write(path, content):
-    return ToolCall("write_file", {"path": path, "content": content})
+from support.conversations import read, write
 
 
 def by_hand(path: str, content: str) -> None:
@@ -35,14 +32,15 @@ def tree():
 def test_undo_puts_back_bytes_and_modes_and_removes_what_was_created():
     Path("script.sh").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
     Path("script.sh").chmod(0o750)
-    Path("binary").write_bytes(b"\0\xff")
+    Path("notes").write_bytes(b"\xc3\xa9\r\n")
     Path("empty").touch()
     Path("was empty").mkdir()
     before = tree()
     run_id = run(
         ToolCall("edit_file", {"path": "script.sh", "old": "one", "new": "1"}),
         ToolCall("edit_file", {"path": "script.sh", "old": "two", "new": "2"}),
-        [write("binary", "text"), write("empty", "full"), write("was empty/Zoë.txt", "")],
+        read("notes"),
+        [write("notes", "text"), write("empty", "full"), write("was empty/Zoë.txt", "")],
         [write("new/deep/a", "a"), write("new/b", "b"), write("new/deep/c", "c")],
         write("new/deep/a", "again"),
     )
@@ -58,7 +56,7 @@ def test_undo_puts_back_bytes_and_modes_and_removes_what_was_created():
 def test_file_changed_since_is_named_and_left_alone(existed):
     if existed:
         Path("mine").write_text("old")
-    run_id = run(write("mine", "the model's"), write("other", "the model's"))
+    run_id = run(*[read("mine")] * existed, write("mine", "the model's"), write("other", "the model's"))
     Path("mine").write_text("my work")
 
     done = cli("undo", run_id)
@@ -74,7 +72,7 @@ def test_file_changed_since_is_named_and_left_alone(existed):
 def test_file_deleted_or_replaced_since_is_left_alone(make):
     Path("file").write_text("old")
     Path("twin").write_text("new")
-    run_id = run(write("file", "new"))
+    run_id = run(read("file"), write("file", "new"))
     os.remove("file")
     make("file")
     before = tree()
@@ -93,7 +91,7 @@ def test_file_that_the_user_set_back_to_one_of_the_runs_drafts_is_left_alone():
 def test_change_by_another_hand_between_two_writes_survives():
     Path("file").write_text("old")
     meddle = ToolCall("by_hand", {"path": "file", "content": "my work"})
-    run_id = run(write("file", "one"), meddle, write("file", "two"), tools=[by_hand])
+    run_id = run(read("file"), write("file", "one"), meddle, read("file"), write("file", "two"), tools=[by_hand])
 
     done = cli("undo", run_id)
 
@@ -113,14 +111,14 @@ def test_write_through_a_link_is_undone_in_its_target():
     Path("target").write_text("old")
     os.symlink("target", "link")
 
-    cli("undo", run(write("link", "new")))
+    cli("undo", run(read("link"), write("link", "new")))
 
     assert (Path("target").read_text(), Path("link").is_symlink()) == ("old", True)
 
 
 def test_runs_are_undone_from_the_newest_back():
     Path("file").write_text("0")
-    first, second = run(write("file", "1")), run(write("file", "2"))
+    first, second = run(read("file"), write("file", "1")), run(read("file"), write("file", "2"))
 
     assert [cli("undo", each).returncode for each in (first, second, first)] == [3, 0, 0]
     assert Path("file").read_text() == "0"
@@ -135,7 +133,7 @@ def test_undo_covers_sub_agents():
 
 
 def test_undo_covers_both_halves_of_a_resumed_run(serve):
-    serve(*(calls(("write_file", {"path": "file", "content": text})) for text in "12"), "done")
+    serve(*(calls(("edit_file", {"path": "file", "old": old, "new": new})) for old, new in ("01", "12")), "done")
     Path("work").mkdir()
     Path("work/file").write_text("0")
     cli("run", "do it", "--root", "work", "--max-turns", 1)
