@@ -1251,8 +1251,8 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _set_lock(handle: int, offset: int, locked: bool) -> bool:
-    """Lock or unlock one byte of an open file. Returns False if someone else has locked it."""
+def _set_lock(handle: int, offset: int, mode: Literal["lock", "share", "unlock"]) -> bool:
+    """Set the lock on one byte of an open file. Returns False if someone else has locked it."""
     import struct
 
     try:
@@ -1260,18 +1260,19 @@ def _set_lock(handle: int, offset: int, locked: bool) -> bool:
             import msvcrt
 
             os.lseek(handle, offset, os.SEEK_SET)
-            msvcrt.locking(handle, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+            msvcrt.locking(handle, msvcrt.LK_UNLCK if mode == "unlock" else msvcrt.LK_NBLCK, 1)
         else:
             import fcntl
 
             if hasattr(fcntl, "F_OFD_SETLK"):  # Closing another handle of the file spares these.
-                kind = fcntl.F_WRLCK if locked else fcntl.F_UNLCK
-                region = struct.pack("hhqqi0q", kind, os.SEEK_SET, offset, 1, 0)
+                kinds = {"lock": fcntl.F_WRLCK, "share": fcntl.F_RDLCK, "unlock": fcntl.F_UNLCK}
+                region = struct.pack("hhqqi0q", kinds[mode], os.SEEK_SET, offset, 1, 0)
                 fcntl.fcntl(handle, fcntl.F_OFD_SETLK, region)
+            elif mode == "unlock":
+                fcntl.lockf(handle, fcntl.LOCK_UN, 1, offset)
             else:
-                fcntl.lockf(
-                    handle, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, offset
-                )
+                kind = fcntl.LOCK_EX if mode == "lock" else fcntl.LOCK_SH
+                fcntl.lockf(handle, kind | fcntl.LOCK_NB, 1, offset)
     except (BlockingIOError, PermissionError):
         return False
     except ImportError:
@@ -1293,14 +1294,15 @@ class _LockFile:
         self.held: set[str] = set()
 
     @classmethod
-    def try_lock(cls, path: str, name: str, is_temporary: bool = False) -> bool:
-        """Take a lock, unless it is held. A temporary file is removed when its lock is released."""
+    def try_lock(cls, path: str, name: str, shared: bool = False) -> bool:
+        """Take a lock, unless it is held. Without a name, the file is removed on its release."""
         with cls._mutex:
             file = cls._open.get(path) or cls(path)
             try:
-                if name in file.held or not _set_lock(file.handle, cls._offset(name), True):
+                mode: Literal["lock", "share"] = "share" if shared else "lock"
+                if name in file.held or not _set_lock(file.handle, cls._offset(name), mode):
                     return False
-                if is_temporary and not os.fstat(file.handle).st_nlink:
+                if not name and not os.fstat(file.handle).st_nlink:
                     return False  # Its last holder has just removed it.
                 file.held.add(name)
                 cls._open[path] = file
@@ -1310,25 +1312,25 @@ class _LockFile:
                     os.close(file.handle)
 
     @classmethod
-    def unlock(cls, path: str, name: str, is_temporary: bool = False) -> None:
+    def unlock(cls, path: str, name: str) -> None:
         with cls._mutex:
             file = cls._open.get(path)
             if not (file and name in file.held):
                 return  # We are a forked child, and the lock is our parent's.
             # POSIX must remove the file while it is locked. Windows can't while anyone has it open.
-            if is_temporary and not _IS_WINDOWS:
+            if not name and not _IS_WINDOWS:
                 _remove(path)
-            _set_lock(file.handle, cls._offset(name), False)
+            _set_lock(file.handle, cls._offset(name), "unlock")
             file.held.remove(name)
             if not file.held:
                 os.close(cls._open.pop(path).handle)
-            if is_temporary and _IS_WINDOWS:
+            if not name and _IS_WINDOWS:
                 _remove(path)
 
     @classmethod
     def is_locked(cls, path: str, name: str) -> bool:
         with cls._mutex:
-            was_free = cls.try_lock(path, name)
+            was_free = cls.try_lock(path, name, shared=True)  # Others who look must not see us.
             if was_free:
                 cls.unlock(path, name)
             return not was_free
@@ -1360,14 +1362,14 @@ def _locked(path: str, patience: float, name: str = "") -> Iterator[None]:
     Raises TimeoutError if the lock is not free within `patience` seconds.
     """
     deadline = time.monotonic() + patience
-    while not _LockFile.try_lock(path, name, is_temporary=not name):
+    while not _LockFile.try_lock(path, name):
         if time.monotonic() >= deadline:
             raise TimeoutError(f"{path} is locked")
         _sleep(0.01)
     try:
         yield
     finally:
-        _LockFile.unlock(path, name, is_temporary=not name)
+        _LockFile.unlock(path, name)
 
 
 def _changing(path: Path) -> AbstractContextManager[None]:

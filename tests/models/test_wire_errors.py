@@ -124,7 +124,7 @@ def test_an_overflow_is_known_in_any_wording_and_place(serve, error):
 @pytest.mark.parametrize(
     "reply",
     [
-        refusal(429, "Too many tokens per day; reduce the length of your prompts, or try again in 3h20m"),
+        refusal(429, "Too many tokens per day; reduce the length of your prompts", {"Retry-After": "9000"}),
         refusal(400, "Too many tokens per day"),
         Raw({"detail": [{"msg": "Field required", "input": {"content": "What is a context window?"}}]}, 422),
     ],
