@@ -12,7 +12,7 @@ Where to add things:
 
     a built-in tool   a method of a class in section 16, and a line in `_BUILT_IN_TOOLS`
     an event type     a line in `_EVENT_TYPES`, and the call of `_Run.emit`
-    a model API       a subclass of `_Codec`, and its name in `_CODECS`
+    a model API       a subclass of `_Codec`, listed in `_CODECS`; users pass its `api`
     an HTTP route     a function under `@_route`
     a command         a function under `@_command`, and any new flag in `_FLAGS`
 
@@ -173,11 +173,14 @@ class ModelError(PrometheusError):
 
     result: RunResult | None = None
     status: int | None = None
+    blames_request = False  # The server found fault with what it was sent.
     is_outage = False  # The server is down or overloaded, and may come back by itself.
 
 
 class ContextOverflow(ModelError):
     """Raise this when the prompt is too long. The runner shortens it and calls the model again."""
+
+    blames_request = True
 
 
 class ToolError(PrometheusError):
@@ -492,7 +495,7 @@ class Message:
     facts: _Json | None = field(default=None, repr=False, compare=False)
 
     if TYPE_CHECKING:  # It is no field, so that `asdict` and `replace` leave it out.
-        encodings: dict[object, bytes] = field(init=False)
+        encodings: dict[object, Any] = field(init=False)
 
     def __post_init__(self) -> None:
         # Each codec keeps the message here as it has sent it, so a long run encodes it only once.
@@ -527,11 +530,16 @@ _MESSAGE_FIELDS = tuple(item.name for item in dataclasses.fields(Message))
 
 @dataclass
 class Usage:
-    """Tokens spent. `cached_tokens` are part of `prompt_tokens`."""
+    """What was spent. `cached_tokens` and `cache_write_tokens` are part of `prompt_tokens`.
+
+    `cost` is in dollars, or None if it is not known for every request.
+    """
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: float | None = None
 
     @property
     def total_tokens(self) -> int:
@@ -544,7 +552,10 @@ class Usage:
 
 @dataclass
 class AssistantReply:
-    """What a model's `complete` returns. `finish` is "stop", "length" or "refused"."""
+    """What a model's `complete` returns.
+
+    `finish` is "stop", "length" or "refused"; or "paused" if this is not yet the answer.
+    """
 
     content: str | None = None
     tool_calls: Sequence[ToolCall] = ()
@@ -552,6 +563,8 @@ class AssistantReply:
     finish: str = "stop"
     vendor: _Json | None = field(default=None, repr=False)
     origin: str | None = field(default=None, repr=False)
+    # The server ran a tool of its own, so `prompt_tokens` counts more than the prompt.
+    used_hosted_tool: bool = field(default=False, repr=False)
 
 
 @dataclass
@@ -587,13 +600,18 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "tool_started": {"call_id", "name", "arguments"},
     "tool_finished": {"call_id", "name", "arguments", "content", "failed", "seconds"},
     "answer": {"valid", "output", "feedback"},
+    "check": {"command", "passed", "output", "seconds"},
     "context_trimmed": {"reason", "before", "after", "usage"},
     "run_held": {"reason"},
     "run_finished": {"stop_reason", "output", "error", "usage", "turns", "seconds"},
 }
 _OPTIONAL_FIELDS = {
-    "estimated_tokens",  # A reply has it if the server reported no usage.
-    "facts",  # A tool's result may have them; see `Message`.
+    "estimated_tokens",  # reply: a guess, if the server reported no usage
+    "prompt_size",  # reply: the prompt's characters, if `prompt_tokens` counts just those
+    "facts",  # tool_finished: see `Message`
+    "user_messages_dropped",  # context_trimmed: how many, this time
+    "memory",  # context_trimmed: see `_Room`
+    "blameless",  # run_finished: it failed, and not because of its prompt
 }
 _COMMON_FIELDS = {"type", "run_id", "agent", "depth", "time", "seq"}
 
@@ -1486,7 +1504,7 @@ def _has_format(text: str, name: str) -> bool:
             _from_iso(getattr(datetime, class_name), text)
     except ValueError:
         return False
-    return bool(re.fullmatch(shape, text))
+    return bool(re.fullmatch(shape, text, re.ASCII))
 
 
 def _is_among(value: Any, choices: list[Any]) -> bool:
@@ -1505,8 +1523,27 @@ def _is_multiple(value: float, step: float) -> bool:
     return Fraction(str(value)) % Fraction(str(step)) == 0
 
 
+@functools.lru_cache(256)
+def _compile_pattern(pattern: str) -> re.Pattern[str]:
+    """A schema's pattern, which is in JavaScript's dialect. Raises re.error."""
+    spaces = r"\s\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+    tokens = {r"\s": f"[{spaces}]", r"\S": f"[^{spaces}]", "[^]": r"[\s\S]", "(?<": "(?P<"}
+    if not re.match(r"\(\?[a-z]*[ms]", pattern):
+        tokens["$"] = r"\Z"  # Python's also matches before a last line break.
+        tokens["."] = r"[^\n\r\u2028\u2029]"
+
+    def translate(match: re.Match[str]) -> str:
+        token = match[0]
+        if token in tokens or not token.startswith("["):
+            return tokens.get(token, token)
+        return re.sub(r"\\.", lambda escape: spaces if escape[0] == r"\s" else escape[0], token)
+
+    token = r"(?s)\\.|\[\^]|\[(?:\\.|[^]\\])+]|\(\?<(?![=!])|[$.]"
+    return re.compile(re.sub(token, translate, pattern), re.ASCII)
+
+
 def _matches(text: str, pattern: str) -> bool:
-    return bool(re.search(pattern, text))
+    return bool(_compile_pattern(pattern).search(text))
 
 
 def _is_long_enough(value: Any, size: int) -> bool:
@@ -1801,7 +1838,7 @@ def _suits_rule(keyword: str, value: Any) -> bool:
         return value in _FORMATS
     if keyword == "pattern":
         with suppress(re.error):
-            return bool(re.compile(value))
+            return bool(_compile_pattern(value))
         return False
     return keyword != "multipleOf" or value > 0
 
@@ -3031,8 +3068,11 @@ def _without_thinking(text: str) -> str:
     return "" if unclosed else answer
 
 
-def _take_leaked_calls(text: str) -> tuple[str, list[ToolCall]]:
-    """Split `text` into its prose and the calls that are written in it, outside Markdown code."""
+def _take_leaked_calls(text: str, messages: Sequence[Message]) -> tuple[str, list[ToolCall]]:
+    """Split `text` into its prose and the calls that are written in it, outside Markdown code.
+
+    If one of them stands in a prompt or a tool's result, the model only quotes, and none is taken.
+    """
     calls: list[ToolCall] = []
 
     def take(match: re.Match[str]) -> str:
@@ -3044,7 +3084,21 @@ def _take_leaked_calls(text: str) -> tuple[str, list[ToolCall]]:
     if not any(tag in text for tag in _CALL_TAGS):
         return text, []
     prose = re.sub(f"{_MARKDOWN_CODE}|(?s:{_LEAKED_CALL})", take, text)
-    return (prose.strip() if calls else text), calls
+    sources = [message.content or "" for message in messages if message.role != "assistant"]
+    if not calls or any(_could_be_quoted(call, source) for call in calls for source in sources):
+        return text, []
+    return prose.strip(), calls
+
+
+def _could_be_quoted(call: ToolCall, source: str) -> bool:
+    """Whether `source` has a call's tag, name and arguments, however they are spaced or escaped."""
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"\w+", re.sub(r"\\+(u[\da-fA-F]{4}|[nrt])|[^\0-\x7f]", " ", text)))
+
+    if not re.search(r"(?i)tool_calls?\b|function=", source):
+        return False
+    return words(f"{call.name} {_dumps(call.arguments)}") <= words(source)
 
 
 def _read_leaked_calls(body: str) -> list[ToolCall]:
@@ -3196,7 +3250,9 @@ class _Failure(Exception):
         for code in self.codes:
             if re.fullmatch(r"[45]\d\d", code):
                 return int(code)
-        return 400 if "invalid_request_error" in self.codes else None
+        # A failed response may have only a code, such as bio_policy or invalid_image.
+        blaming = "policy|content_filter|^invalid_|^unsupported_|^image_|_image"
+        return 400 if any(re.search(blaming, code) for code in self.codes) else None
 
     def says(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.text, re.IGNORECASE))
@@ -3420,6 +3476,8 @@ class _Draft:
         self.vendor: _Json = {}
         self.usage = Usage()
         self.finish: str | None = None
+        self.raw_usage: _Json = {}  # for a codec whose API sends it in parts
+        self.used_hosted_tool = False
         self.is_refused = False
         self.is_complete = False  # The stream has nothing more to say.
 
@@ -3454,6 +3512,10 @@ class _Draft:
         for name, count in counts.items():
             if count and type(count) is int:
                 setattr(self.usage, name, count)
+
+    def add_cost(self, dollars: Any) -> None:
+        if type(dollars) in _NUMBERS and 0 <= dollars < math.inf:
+            self.usage.cost = float(dollars)
 
     def add_call(self, fragment: _Json, whole: bool) -> None:
         """Add a call, or a streamed fragment of one, in the shape of Chat Completions."""
@@ -3519,8 +3581,8 @@ class _Draft:
             for piece in value:
                 _join_reasoning(self.vendor.setdefault(name, []), piece)
 
-    def reply(self, origin: str) -> AssistantReply:
-        """The finished reply. `origin` names the server, for the vendor fields."""
+    def reply(self, codec: _Codec, request: _Request) -> AssistantReply:
+        """The finished reply."""
         text = _without_thinking(_fix_surrogates("".join(self.text))) if self.text else ""
         finish = "refused" if self.is_refused else self.finish or "stop"
         calls = [
@@ -3528,15 +3590,16 @@ class _Draft:
             for call in self.calls
             if call.name or call.parts
         ]
-        if self.tools and not calls:
-            text, calls = _take_leaked_calls(text)
+        if self.tools and not calls and codec.leaks_calls:
+            text, calls = _take_leaked_calls(text, request.messages)
         for call in calls:  # gpt-oss leaves control tokens and a namespace in the name.
             name = call.name.partition("<|")[0].strip().removeprefix("functions.")
             call.name = _legal_name(name)
         reply = AssistantReply(text or None, tuple(calls), self.usage, finish)
+        reply.used_hosted_tool = self.used_hosted_tool
         if self.vendor or any(call.vendor for call in calls):
             reply.vendor = _without_buffers(self.vendor) or None
-            reply.origin = origin
+            reply.origin = codec.origin
         return reply
 
 
@@ -3584,35 +3647,42 @@ class _Request(NamedTuple):
 class _Codec:
     """One API, as one server wants it: the path, the login, the request, the reply and the errors.
 
+    A subclass sets the class variables, and defines the methods under "What each API defines". Its
+    readers fill the draft, and a stream is whole only once they have set the draft's `finish`.
     A codec never changes. When an error shows what the server wants, `adapted` gives a new one.
     """
 
-    api: ClassVar[str]
+    api: ClassVar[str]  # what users pass as `api`
     path: ClassVar[str]
     history_field: ClassVar[str]  # the field of a request that holds the conversation
-    format_field: ClassVar[str]  # the field that asks for a typed answer
+    format_field: ClassVar[str] = ""  # the field that asks for a typed answer
     home: ClassVar[str | None] = None  # the host for which this API is the default
+    key_variable: ClassVar[str] = "OPENAI_API_KEY"  # It is used on that host, if it is set.
     takes_hosted_tools: ClassVar[bool] = False
+    leaks_calls: ClassVar[bool] = False  # Its servers may leave calls in the text.
 
-    def __init__(
-        self, server: str, refused: frozenset[str] = frozenset(), alternate: bool = False
-    ) -> None:
+    def __init__(self, server: str) -> None:
         self.server = server
-        self.refused = refused  # the fields of ours that the server does not take
-        self.alternate = alternate  # It never takes two messages of one role in a row.
         self.origin = f"{self.api} {server}"
+        self.refused: frozenset[str] = frozenset()  # the fields of ours that it does not take
+        self.alternate = False  # It never takes two messages of one role in a row.
 
-    # What each API defines.
+    def changed(self, **attributes: Any) -> _Codec:
+        codec = copy.copy(self)
+        vars(codec).update(attributes)
+        return codec
+
+    # What each API defines. It may also extend `fields`, `encode_history` and `adapted`.
 
     def login(self, key: str) -> dict[str, str]:
         """The headers that every request needs."""
         return {"Authorization": f"Bearer {key}"} if key else {}
 
     def translate(self, params: _Json) -> _Json:
-        """The user's parameters under this API's names."""
+        """The user's parameters under this API's names. Raises ConfigError if it has none."""
         return params
 
-    def additions(self, schema: _Json | None, stream: bool) -> _Json:
+    def additions(self, model: str, schema: _Json | None, stream: bool) -> _Json:
         """The fields that we add of our own accord, and drop if the server refuses them."""
         raise NotImplementedError
 
@@ -3652,15 +3722,27 @@ class _Codec:
         if not tools:
             fields.pop("tool_choice", None)
             fields.pop("parallel_tool_calls", None)
-        history = [
-            message.encodings.get(self) or self._encode_message(message)
-            for message in self.conversation(request.messages)
-        ]
         parts = [_encode(fields).removesuffix(b"}")]
         if tools:
             parts += [b',"tools":[', b",".join(tools), b"]"]
-        parts += [f',"{self.history_field}":['.encode(), b",".join(history), b"]}"]
+        parts += [
+            f',"{self.history_field}":['.encode(),
+            self.encode_history(request.messages),
+            b"]}",
+        ]
         return b"".join(parts)
+
+    def encode_history(self, messages: Sequence[Message]) -> bytes:
+        """The conversation as the inside of a JSON array."""
+        if self.alternate:
+            messages = _join_neighbours(messages, ("system", "user"))
+        elif len(messages) > 1 and messages[1].role == "system":  # Most templates take only one.
+            messages = _join_neighbours(messages, ("system",))
+        return self.encode_messages(messages)
+
+    def encode_messages(self, messages: Iterable[Message]) -> bytes:
+        encoded = [m.encodings.get(self) or self._encode_message(m) for m in messages]
+        return b",".join(filter(None, encoded))
 
     def fields(self, request: _Request) -> _Json:
         """The fields of a request, apart from the model, the tools and the conversation."""
@@ -3670,16 +3752,10 @@ class _Codec:
         """Our additions that the server has not refused."""
         # Beside tools, a response format makes llama.cpp and vLLM skip them and invent values.
         schema = None if request.tools else request.schema
-        added = self.additions(schema, request.stream and "stream" not in self.refused)
+        added = self.additions(
+            request.model, schema, request.stream and "stream" not in self.refused
+        )
         return {name: value for name, value in added.items() if name not in self.refused}
-
-    def conversation(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """`messages` as chat templates take them. Most allow only one system message."""
-        if self.alternate:
-            return _join_neighbours(messages, ("system", "user"))
-        if len(messages) > 1 and messages[1].role == "system":
-            return _join_neighbours(messages, ("system",))
-        return messages
 
     def vendor_fields(self, message: Message, fields: _Json | None) -> _Json:
         """Those of a message's or a call's vendor fields that go back to this server."""
@@ -3688,8 +3764,8 @@ class _Codec:
         return {name: value for name, value in fields.items() if name not in self.refused}
 
     def _encode_message(self, message: Message) -> bytes:
-        message.encodings[self] = _encode(self.message_items(message))[1:-1]
-        return message.encodings[self]
+        encoded = message.encodings[self] = _encode(self.message_items(message))[1:-1]
+        return encoded
 
     def _encode_tools(self, tools: Sequence[_Json]) -> bytes:
         encodings = tools.encodings if isinstance(tools, _ToolSchemas) else {}
@@ -3710,6 +3786,8 @@ class _Codec:
                 body = f"it redirects to {moved}; make that the base URL"
             raise _Failure(body or response.reason, response.status, response.headers)
         if isinstance(body, dict):
+            with suppress(ValueError):  # On a stream, LiteLLM sends this before it knows the cost.
+                draft.add_cost(float(response.headers.get("x-litellm-response-cost", "")))
             self.read_reply(draft, body)
         elif isinstance(body, str) and body.startswith(("data:", "event:", ":")):
             self._read_stream(io.BytesIO(data), draft)
@@ -3749,10 +3827,10 @@ class _Codec:
     def adapted(self, failure: _Failure, request: _Request) -> _Codec | None:
         """The codec with what the server asks us to change, if that is ours to change."""
         if not self.alternate and failure.says("roles must alternate"):  # Gemma's template
-            return type(self)(self.server, self.refused, alternate=True)
+            return self.changed(alternate=True)
         culprit = self._refused_field(failure, request)
         if culprit:
-            return type(self)(self.server, self.refused | {culprit}, self.alternate)
+            return self.changed(refused=self.refused | {culprit})
         return None
 
     def _refused_field(self, failure: _Failure, request: _Request) -> str | None:
@@ -3799,7 +3877,53 @@ def _read_openai_usage(draft: _Draft, usage: _Json) -> None:
         completion_tokens=usage.get("completion_tokens") or usage.get("output_tokens"),
         # The second name is DeepSeek's.
         cached_tokens=details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
+        cache_write_tokens=details.get("cache_write_tokens")
+        or usage.get("cache_creation_input_tokens"),
     )
+    total = usage.get("total_tokens")
+    if type(total) is int and draft.usage.prompt_tokens and total > draft.usage.total_tokens:
+        # Gemini and xAI count thinking only in the total.
+        draft.usage.completion_tokens = total - draft.usage.prompt_tokens
+    _read_cost(draft, usage)
+
+
+def _read_cost(draft: _Draft, usage: _Json) -> None:
+    cost = usage.get("cost")
+    with suppress(TypeError, LookupError):
+        if isinstance(cost, dict):  # Perplexity
+            cost = cost["total_cost"]
+        elif usage.get("is_byok"):  # OpenRouter's own cost is then only its fee.
+            cost += usage["cost_details"]["upstream_inference_cost"]
+        elif cost is None:  # xAI
+            cost = usage["cost_in_usd_ticks"] / 1e10
+    draft.add_cost(cost)
+
+
+_PRICES = {
+    "type": "object",
+    "properties": {
+        name: {"type": "number", "minimum": 0}
+        for name in ("input", "output", "cached", "cache_write")
+    },
+    "required": ["input", "output"],
+    "additionalProperties": False,
+}
+
+
+def _checked_prices(prices: Any) -> dict[str, float]:
+    try:
+        return cast(dict[str, float], _validate(_PRICES, _plain(prices)))
+    except _Invalid as error:
+        raise ConfigError(f"prices: {error}. Give dollars a million tokens.") from None
+
+
+def _cost_at(prices: Mapping[str, float], usage: Usage) -> float:
+    """The dollars for `usage`. Without a price, a cache's tokens cost as much as others."""
+    fresh = max(usage.prompt_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
+    millionths = fresh * prices["input"] + usage.completion_tokens * prices["output"]
+    millionths += usage.cached_tokens * prices.get("cached", prices["input"])
+    millionths += usage.cache_write_tokens * prices.get("cache_write", prices["input"])
+    return millionths / 1e6
 
 
 class _ChatCodec(_Codec):
@@ -3809,6 +3933,7 @@ class _ChatCodec(_Codec):
     path = "/chat/completions"
     history_field = "messages"
     format_field = "response_format"
+    leaks_calls = True
     VENDOR_FIELDS = (
         "reasoning_content",  # DeepSeek, Moonshot, llama.cpp
         "reasoning",  # Ollama, vLLM, Groq
@@ -3818,13 +3943,16 @@ class _ChatCodec(_Codec):
     )
     EMPTY_REASONING = ("reasoning_content", "")  # DeepSeek wants even this back.
 
-    def additions(self, schema: _Json | None, stream: bool) -> _Json:
+    def additions(self, model: str, schema: _Json | None, stream: bool) -> _Json:
         added: _Json = {}
         if stream:
             added.update(stream=True, stream_options={"include_usage": True})
         if schema:
             named = {"name": "answer", "schema": schema}
             added["response_format"] = {"type": "json_schema", "json_schema": named}
+        # OpenRouter's other vendors cache without being asked.
+        if "anthropic/" in model and urlsplit(self.server).hostname == "openrouter.ai":
+            added["cache_control"] = {"type": "ephemeral"}
         return added
 
     def message_items(self, message: Message) -> list[_Json]:
@@ -3911,7 +4039,7 @@ class _ResponsesCodec(_Codec):
             params["reasoning"] = {**params.get("reasoning", {}), "effort": effort}
         return params
 
-    def additions(self, schema: _Json | None, stream: bool) -> _Json:
+    def additions(self, model: str, schema: _Json | None, stream: bool) -> _Json:
         added: _Json = {"include": ["reasoning.encrypted_content"]}
         if stream:
             added["stream"] = True
@@ -3977,7 +4105,8 @@ class _ResponsesCodec(_Codec):
         items = max(listed, draft.items, key=len)
         self._read_items(draft, items)
         _read_openai_usage(draft, response.get("usage") or {})
-        draft.finish = "stop"
+        is_commentary = draft.vendor.get("phase") == "commentary" and not draft.calls
+        draft.finish = "paused" if is_commentary else "stop"
         draft.is_complete = True
         if status == "incomplete" or any(item.get("status") == "incomplete" for item in items):
             draft.add_finish(f"incomplete: {response.get('incomplete_details')}")
@@ -4000,13 +4129,17 @@ class _ResponsesCodec(_Codec):
                 item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content")
             ):
                 before.append({key: value for key, value in item.items() if value is not None})
+                draft.used_hosted_tool |= item["type"] != "reasoning"
 
     def _read_message(self, draft: _Draft, item: _Json, before: list[_Json]) -> None:
-        if phase := item.get("phase"):
-            if draft.vendor.get("phase", phase) != phase:
-                draft.text.clear()  # Commentary is no part of the answer.
-            draft.vendor["phase"] = phase
-        draft.add_text(item.get("content") or "", show=False)
+        phase = item.get("phase")
+        earlier = draft.vendor.get("phase")
+        if earlier == "commentary" != phase:  # Commentary is no part of the answer.
+            draft.text.clear()
+            del draft.vendor["phase"]
+        if not (phase == "commentary" and earlier == "final_answer"):
+            draft.vendor.update({"phase": phase} if phase else {})
+            draft.add_text(item.get("content") or "", show=False)
         if before:
             draft.vendor.setdefault("reasoning", []).extend(before)
 
@@ -4016,7 +4149,212 @@ class _ResponsesCodec(_Codec):
             draft.finish = "length"  # llama.cpp calls a response that was cut completed.
 
 
-_CODECS: dict[str, type[_Codec]] = {codec.api: codec for codec in (_ChatCodec, _ResponsesCodec)}
+class _MessagesCodec(_Codec):
+    """Anthropic's Messages API. Its Chat Completions endpoint has no prompt caching."""
+
+    api = "messages"
+    path = "/messages"
+    history_field = "messages"
+    format_field = "output_config"
+    home = "api.anthropic.com"
+    key_variable = "ANTHROPIC_API_KEY"
+    max_tokens = 16_384  # The API wants a limit. This one is lowered if the model's own is.
+    ONLY_IN_CHAT = (
+        "n seed logprobs top_logprobs logit_bias frequency_penalty presence_penalty store audio "
+        "response_format modalities prediction verbosity web_search_options stream_options"
+    ).split()
+
+    def login(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+
+    def translate(self, params: _Json) -> _Json:
+        params = dict(params)
+        if unknown := params.keys() & self.ONLY_IN_CHAT:
+            raise ConfigError(
+                f"the Messages API has no parameter {min(unknown)!r}. Remove it, or set the "
+                'parameter api to "chat", which has no prompt caching.'
+            )
+        if "max_completion_tokens" in params:
+            params["max_tokens"] = params.pop("max_completion_tokens")
+        if stop := params.pop("stop", None):
+            params["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+        if user := params.pop("user", None):
+            params["metadata"] = {"user_id": user}
+        if effort := params.pop("reasoning_effort", None):
+            params["output_config"] = {**params.get("output_config", {}), "effort": effort}
+        match params.get("tool_choice"):
+            case str(choice):
+                params["tool_choice"] = {"type": "any" if choice == "required" else choice}
+            case {"function": {"name": name}}:
+                params["tool_choice"] = {"type": "tool", "name": name}
+        if params.pop("parallel_tool_calls", True) is False:
+            choice = params.get("tool_choice", {"type": "auto"})
+            params["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
+        return params
+
+    def additions(self, model: str, schema: _Json | None, stream: bool) -> _Json:
+        added: _Json = {"cache_control": {"type": "ephemeral"}}
+        if stream:
+            added["stream"] = True
+        if schema:
+            added["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+        return added
+
+    def fields(self, request: _Request) -> _Json:
+        added = self.added(request)
+        fields = {**added, **self.translate(request.params)}
+        if "output_config" in added:
+            fields["output_config"] = {**added["output_config"], **fields["output_config"]}
+        thinking_budget = fields.get("thinking", {}).get("budget_tokens", 0)
+        fields.setdefault("max_tokens", self.max_tokens + thinking_budget)
+        prompts = [m.content for m in request.messages if m.role in ("system", "developer")]
+        if system := "\n\n".join(filter(None, prompts)):
+            fields["system"] = [{"type": "text", "text": system}]
+            if "cache_control" in fields:  # Other runs of the agent share the prompt up to here.
+                fields["system"][0]["cache_control"] = fields["cache_control"]
+        return fields
+
+    def tool_items(self, entries: Sequence[_Json]) -> list[_Json]:
+        functions = [dict(entry["function"]) for entry in entries]
+        for function in functions:
+            function["input_schema"] = function.pop("parameters")
+        return functions
+
+    def encode_history(self, messages: Sequence[Message]) -> bytes:
+        """The roles take turns, and a turn's results go in one message of the user's."""
+        spoken = (m for m in messages if m.role not in ("system", "developer"))
+        turns = itertools.groupby(
+            spoken, lambda m: b"assistant" if m.role == "assistant" else b"user"
+        )
+        return b",".join(
+            b'{"role":"%s","content":[%s]}' % (role, self.encode_messages(alike))
+            for role, alike in turns
+        )
+
+    def message_items(self, message: Message) -> list[_Json]:
+        """A message's content blocks."""
+        text = message.content or ""
+        if message.tool_call_id:
+            call_id = _legal_name(message.tool_call_id)
+            return [{"type": "tool_result", "tool_use_id": call_id, "content": text}]
+        blocks = list(self.vendor_fields(message, message.vendor).get("reasoning", ()))
+        for url in message.images:
+            source = {"type": "url", "url": url}
+            if inline := re.fullmatch(r"(?s)data:([^;,]*)[^,]*,(.*)", url):
+                source = {"type": "base64", "media_type": inline[1], "data": inline[2]}
+            blocks.append({"type": "image", "source": source})
+        if text.strip() or not (message.tool_calls or message.images):
+            blocks.append({"type": "text", "text": text if text.strip() else "(nothing)"})
+        for call in message.tool_calls:
+            blocks += self.vendor_fields(message, call.vendor).get("reasoning", ())
+            use = {"id": _legal_name(call.id), "name": call.name, "input": call.arguments}
+            blocks.append({"type": "tool_use", **use})
+        return blocks
+
+    def read_reply(self, draft: _Draft, body: _Json) -> None:
+        if body.get("error") or "content" not in body:
+            raise _Failure(body)
+        draft.items = body["content"]
+        self._read_end(draft, body, body.get("usage"))
+
+    def read_event(self, draft: _Draft, body: _Json) -> None:
+        match body.get("type"):
+            case "content_block_delta":
+                self._read_delta(draft, body["index"], body["delta"])
+            case "content_block_start":
+                draft.items.append({**body["content_block"], "index": body["index"]})
+            case "message_start":
+                draft.raw_usage = body["message"].get("usage") or {}
+                draft.items = list(body["message"].get("content") or ())
+            case "message_delta" if body["delta"].get("stop_reason") and not draft.finish:
+                self._read_end(draft, body["delta"], body.get("usage"))
+            case "message_stop":
+                draft.is_complete = True
+            case _ if body.get("error"):
+                raise _Failure(body)
+
+    def _read_delta(self, draft: _Draft, index: int, delta: _Json) -> None:
+        if "text" in delta:
+            return draft.add_text(delta["text"])
+        block = next(item for item in reversed(draft.items) if item.get("index") == index)
+        for name, piece in delta.items():
+            if name != "type" and isinstance(piece, str):
+                if not isinstance(block.get(name), io.StringIO):
+                    block[name] = io.StringIO()
+                block[name].write(piece)
+
+    def _read_end(self, draft: _Draft, end: _Json, usage: _Json | None) -> None:
+        reason = end.get("stop_reason") or "stop"
+        draft.add_finish(reason)
+        if reason == "pause_turn":
+            draft.finish = "paused"
+        self._read_blocks(draft, _without_buffers(draft.items))
+        given = {name: count for name, count in (usage or {}).items() if count is not None}
+        usage = {**draft.raw_usage, **given}
+        cached = usage.get("cache_read_input_tokens") or 0
+        written = usage.get("cache_creation_input_tokens") or 0
+        draft.add_usage(
+            prompt_tokens=(usage.get("input_tokens") or 0) + cached + written,
+            completion_tokens=usage.get("output_tokens"),
+            cached_tokens=cached,
+            cache_write_tokens=written,
+        )
+        _read_cost(draft, usage)
+
+    def _read_blocks(self, draft: _Draft, blocks: list[_Json]) -> None:
+        """Thinking and the server's own tools are kept with the block that they came before."""
+        before: list[_Json] = []
+        for block in blocks:
+            block.pop("index", None)
+            streamed_input = block.pop("partial_json", None)
+            if block["type"] == "tool_use":
+                is_cut = draft.finish == "length" and block is blocks[-1]
+                arguments = _CUT_ARGUMENTS if is_cut else streamed_input or block.get("input")
+                function = {"name": block["name"], "arguments": arguments}
+                call = {"id": block.get("id"), "function": function, "reasoning": before}
+                draft.add_call(call, whole=True)
+                before = []
+            elif block["type"] == "text":
+                draft.add_text(block.get("text") or "", show=False)
+                if before:
+                    draft.vendor.setdefault("reasoning", []).extend(before)
+                before = []
+            else:
+                before.append(
+                    {**block, "input": _loads(streamed_input)} if streamed_input else block
+                )
+                draft.used_hosted_tool |= "thinking" not in block["type"]
+        if before and not draft.calls:
+            draft.vendor.setdefault("reasoning", []).extend(before)
+
+    def adapted(self, failure: _Failure, request: _Request) -> _Codec | None:
+        limit = re.search(r"max_tokens: \d+ > (\d+)", failure.message)
+        if limit and int(limit[1]) < self.max_tokens:
+            return self.changed(max_tokens=int(limit[1]))
+        return super().adapted(failure, request)
+
+
+_CODECS: dict[str, type[_Codec]] = {
+    codec.api: codec for codec in (_ChatCodec, _ResponsesCodec, _MessagesCodec)
+}
+
+
+def _without_refused_parts(failure: _Failure, messages: Sequence[Message]) -> dict[int, Message]:
+    """Replacements, by index, for the earlier messages that keep a conversation from going on.
+
+    Reasoning is sealed with one account's key, and a picture needs a model that can see.
+    """
+    replacements = {}
+    is_sealed = failure.says("encrypted.content|invalid .?signature")
+    is_blind = failure.says("image|vision|multi-?modal") and not failure.is_outage
+    prompts = [index for index, m in enumerate(messages) if m.role == "user" and not m.by_runner]
+    for index, message in enumerate(messages):
+        if is_sealed and message.origin:
+            replacements[index] = replace(message, origin=None)
+        elif is_blind and message.images and index < max(prompts, default=0):
+            content = f"{message.content or ''}\n[A picture was here. You can't be shown it.]"
+            replacements[index] = replace(message, content=content, images=())
+    return replacements
 
 
 def _home_api(base_url: str) -> str | None:
@@ -4032,6 +4370,7 @@ class OpenAIModel:
     `hosted_tools` are tool entries of the Responses API, such as `{"type": "web_search"}`.
     A request is sent again up to `max_retries` times. A rate limit is waited out beyond that,
     unless `max_retries` is 0. `timeout` is how many seconds the server may stay silent.
+    `prices` are dollars a million tokens, for `input`, `output`, `cached` and `cache_write`.
     """
 
     def __init__(
@@ -4045,6 +4384,7 @@ class OpenAIModel:
         hosted_tools: Sequence[_Json] = (),
         max_retries: int = 2,
         timeout: float | None = _READ_TIMEOUT,
+        prices: Mapping[str, float] | None = None,
         **params: Any,
     ) -> None:
         if type(max_retries) is not int or max_retries < 0:
@@ -4052,6 +4392,7 @@ class OpenAIModel:
         _check_positive("timeout", timeout, whole=False)
         self.max_retries = max_retries
         self.timeout = timeout or _READ_TIMEOUT
+        self.prices = None if prices is None else _checked_prices(prices)
         name_in_environment = os.environ.get("OPENAI_MODEL", "").strip()
         self.name = name or name_in_environment or _DEFAULT_MODEL
         self.named_by = "OPENAI_MODEL" if name_in_environment else "the default"  # for errors
@@ -4066,7 +4407,10 @@ class OpenAIModel:
         self.base_url = address.rstrip("/").removesuffix(_ChatCodec.path)
         self._may_switch_api = api is None
         self._codec = self._new_codec(api or _home_api(self.base_url) or "chat", hosted_tools)
-        self._key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
+        if api_key is None:
+            own = os.environ.get(_CODECS[_home_api(self.base_url) or "chat"].key_variable)
+            api_key = own or os.environ.get("OPENAI_API_KEY", "")
+        self._key = api_key.strip()
         if not isinstance(headers or {}, Mapping):
             raise ConfigError('headers must be an object, such as {"X-Name": "value"}.')
         self._headers = _checked_headers(
@@ -4076,9 +4420,11 @@ class OpenAIModel:
         if taken := params.keys() & {"model", "messages", "input", "tools", "stream"}:
             raise ConfigError(f"the runner sets {min(taken)!r} itself. Remove that parameter.")
         self.params = {name: _plain(value) for name, value in params.items() if value is not None}
+        self._codec.translate(self.params)  # What the API can't take is refused at once.
         self.hosted_tools = list(hosted_tools)
         self._http = _Http()
         self._probe_timeout = 15.0
+        self._has_replaced_messages = False
 
     def _new_codec(self, api: str, hosted_tools: Sequence[_Json]) -> _Codec:
         if api not in _CODECS:
@@ -4086,7 +4432,7 @@ class OpenAIModel:
         if hosted_tools and not _CODECS[api].takes_hosted_tools:
             raise ConfigError(
                 f"hosted tools need OpenAI's Responses API, and {self.base_url} is asked through "
-                'Chat Completions. Remove them, or set the parameter api to "responses".'
+                f'the API "{api}". Remove them, or set the parameter api to "responses".'
             )
         return _CODECS[api](self.base_url)
 
@@ -4108,11 +4454,13 @@ class OpenAIModel:
 
     def check_setup(self) -> None:
         """Raise ConfigError if there is neither a key nor a server of the user's own."""
-        if not (self._key or "Authorization" in self._headers) and _home_api(self.base_url):
+        has_login = self._key or self._headers.keys() & {"Authorization", "X-Api-Key"}
+        api = _home_api(self.base_url)
+        if api and not has_login:
             raise ConfigError(
-                "no model is set up. Set OPENAI_API_KEY for OpenAI; or, for another server, "
-                "OPENAI_BASE_URL or --base-url (such as http://localhost:11434/v1); "
-                "or try things without one: --model echo."
+                f"no model is set up. Set {_CODECS[api].key_variable} for {self.base_url}; or, for "
+                "another server, OPENAI_BASE_URL or --base-url (such as "
+                "http://localhost:11434/v1); or try things without one: --model echo."
             )
 
     def complete(
@@ -4132,6 +4480,8 @@ class OpenAIModel:
         """
         if self._codec.home:
             self.check_setup()
+        if self._has_replaced_messages:
+            messages = [m.encodings.get((self.base_url, self.name), m) for m in messages]
         request = _Request(
             self.name, self.params, messages, tools, self.hosted_tools, schema, bool(on_text)
         )
@@ -4150,7 +4500,12 @@ class OpenAIModel:
                 raise ContextOverflow(_brief(failure.message, 500))
             reason = _brief(failure.message, 200)
             successor = codec.successor(failure) if self._may_switch_api else None
-            if better := successor or codec.adapted(failure, request):
+            if replacements := _without_refused_parts(failure, request.messages):
+                request = request._replace(
+                    messages=self._replace_messages(request.messages, replacements)
+                )
+                on_retry(reason, 0)
+            elif better := successor or codec.adapted(failure, request):
                 codec = better
                 on_retry(reason, 0)
             elif failure.is_rate_limit and self.max_retries and failure.stated_wait() <= _PATIENCE:
@@ -4167,10 +4522,21 @@ class OpenAIModel:
         self._gate.succeeded(sent)
         self._codec = codec  # A change is kept only once it has worked.
         codec.review(draft, request)
-        reply = draft.reply(codec.origin)
+        reply = draft.reply(codec, request)
+        if reply.usage.cost is None and reply.usage.total_tokens and self.prices:
+            reply.usage.cost = _cost_at(self.prices, reply.usage)
         if draft.filter:
             draft.filter.finish(reply.content or "", on_retry)
         return reply
+
+    def _replace_messages(
+        self, messages: Sequence[Message], replacements: dict[int, Message]
+    ) -> list[Message]:
+        """Each message remembers its replacement, so that later turns are not refused first."""
+        self._has_replaced_messages = True
+        for index, replacement in replacements.items():
+            messages[index].encodings[self.base_url, self.name] = replacement
+        return [replacements.get(index, message) for index, message in enumerate(messages)]
 
     @property
     def _gate(self) -> _Gate:
@@ -4263,7 +4629,7 @@ class OpenAIModel:
 
     def _error(self, failure: _Failure) -> ModelError:
         message = failure.message
-        key = self._headers.get("Authorization", "").removeprefix("Bearer ")
+        key = self._key or self._headers.get("Authorization", "").removeprefix("Bearer ")
         if len(key) > 5:  # Here we mask even a key that is too plain to be masked elsewhere.
             message = message.replace(key, _MASK)
         answered = f" answered {failure.status}" if failure.status else ""
@@ -4272,6 +4638,7 @@ class OpenAIModel:
         error = ModelError(f"{self.base_url}{answered}: {said}. {cure}".strip())
         error.status = failure.status
         error.is_outage = failure.is_outage
+        error.blames_request = not (cure or failure.is_passing() or failure.status is None)
         return error
 
     def _cure(self, failure: _Failure) -> str:
@@ -4288,7 +4655,7 @@ class OpenAIModel:
             return "Check that the server runs, and the base URL: it usually ends in /v1."
         if "SSLCertVerificationError" in failure.codes:
             return "If you trust its issuer, name that certificate in SSL_CERT_FILE."
-        if failure.status == 402 or "insufficient_quota" in failure.codes:
+        if failure.status == 402 or failure.says("insufficient_quota|credit balance is too low"):
             return "Waiting won't help: check the account's credit."
         return ""
 
@@ -4350,6 +4717,13 @@ class _TypedOutput:
         try:
             return _read_model_json(text)
         except ValueError as error:
+            # Models say a few words first. Words after it might take it back, so they are refused.
+            prose = re.match(r'[^{}]{1,400}?(?=\{|\[\s*[]\[{"\d-])', text)
+            with suppress(ValueError):
+                value = _loads(text[prose.end() :].strip()) if prose else None
+                is_text = self.schema.get("type") == "string"
+                if value is not None and not (is_text and list(value) != ["value"]):
+                    return value
             if self.schema.get("type") == "string" and text.strip():
                 return text.strip()
             raise _Invalid.because(f"it is not JSON ({error})") from None
@@ -4559,10 +4933,11 @@ def _as_strategy(given: Any) -> Strategy | None:
 # == 10. Tasks and transcripts ====================================================================
 # A `_Task` is what a run starts from. A `_Transcript` is what its events add up to: the messages,
 # the calls that wait, and the tokens spent. The messages only ever grow. When they no longer fit
-# the model's context, `_with_room` makes a shorter view of them.
+# the model's context, a `_Room` says which parts are left out of its view of them.
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_REPAIRS = 2
+_MAX_FAILED_CHECKS = 5
 _MAX_IMAGE = 20 * 2**20
 _IMAGE_URL = "https?://|data:"
 _IMAGE_SIGNATURE = (
@@ -4693,63 +5068,144 @@ def _size(messages: Iterable[Message]) -> int:
     return size
 
 
-def _shortened(value: Any, length: int) -> Any:
+def _clipped_value(value: Any, length: int, advice: str = "") -> Any:
     """A text, or the texts among a call's arguments, cut to about `length` characters each."""
     if isinstance(value, dict):
-        return {key: _shortened(item, length) for key, item in value.items()}
-    if not isinstance(value, str) or len(value) <= length + 100:
+        return {key: _clipped_value(item, length) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_clipped_value(item, length) for item in value]
+    if not isinstance(value, str) or len(value) <= length + 200:
         return value
-    return _head_and_tail(value, length * 3 // 4, length // 4, "shortened to fit the context ...")
+    note = f"{len(value) - length:,} characters left out, shortened to fit the context.{advice}"
+    return _head_and_tail(value, length * 3 // 4, length - length * 3 // 4, note).strip()
 
 
-def _shortened_message(message: Message, length: int) -> Message:
-    calls = [
-        replace(call, arguments=_shortened(call.arguments, length)) for call in message.tool_calls
-    ]
-    content = _shortened(message.content, length) if message.role == "tool" else message.content
-    facts = {"masked": True} if message.facts and "masked" in message.facts else None
-    return replace(message, content=content, tool_calls=calls, facts=facts)
+@dataclass(frozen=True)
+class _Room:
+    """What is left out of the model's view, and what is known of its window. A session keeps it.
 
-
-def _with_room(view: list[Message], prompt: Message, total: int) -> list[Message]:
-    """`view` with what can go cut to half its size. The step is large so that caches hit again.
-
-    The system prompt and the run's own `prompt` stay. `total` is the number of all the messages.
+    The numbers count exchanges, without the system prompt. Each is how many of the oldest have lost
+    something, so the view changes rarely and only grows in between, and prompt caches hit.
     """
-    note_start = "[Left out to fit the context"
-    exchanges = _exchanges(
-        m for m in view if not (m.by_runner and (m.content or "").startswith(note_start))
-    )
-    older = [group for group in exchanges if group[0] is not prompt and group[0].role != "system"]
-    goal = sum(map(_size, older)) // 2
-    excess = goal
-    newest = older.pop() if older and older[-1] is exchanges[-1] else []
 
-    def cut(exchange: list[Message], length: int | None) -> None:
-        """Shorten an exchange in place; or drop it, if `length` is None."""
-        nonlocal excess
-        excess -= _size(exchange)
-        exchange[:] = [] if length is None else [_shortened_message(m, length) for m in exchange]
-        excess += _size(exchange)
+    results: int = 0  # Their tool results are replaced by notes.
+    turns: int = 0  # If they are the model's, they are dropped.
+    prompts: int = 0  # If they are the user's, they are dropped.
+    clips: Sequence[Sequence[int]] = ()  # Single exchanges, each with the length to cut it to.
+    recall: str = "recall"  # the name of the tool that gets a result back
+    window: float | None = None  # A prompt of this many characters is known to be too long.
+    ceiling: int = -1  # the count of tokens at which the server is known to cut silently
+    model: str = ""  # that all this was worked out for
 
-    for exchange in older:
-        if excess > 0:
-            cut(exchange, 100)
-    if excess > 0 and _size(newest) > goal:  # Dropping all the others would not be enough.
-        cut(newest, max(_size(newest) - excess - 200, goal // 2) // len(newest))
-    for exchange in older:
-        if excess > 0:
-            cut(exchange, None)
-    if excess == goal:
-        cut(newest, None)
-    kept = list(itertools.chain.from_iterable(exchanges))
-    if total > len(kept):
-        place = next(index for index, message in enumerate(kept) if message.role != "system")
-        note = f"{note_start}: {total - len(kept)} earlier messages.]"
-        if kept[place] is prompt:
-            place += 1
-        kept.insert(place, Message("user", note, by_runner=True))
-    return kept
+    def show(self, number: int, exchange: list[Message]) -> list[Message]:
+        """What the model sees of an exchange."""
+        first = exchange[0]
+        is_users = first.role != "assistant" and not first.by_runner
+        if number < (self.prompts if is_users else self.turns):
+            return []
+        length = next((length for clipped, length in self.clips if clipped == number), None)
+        if length is None and number >= self.results:
+            return exchange
+        shown = [first]
+        if length is not None:
+            calls = [
+                replace(c, arguments=_clipped_value(c.arguments, length)) for c in first.tool_calls
+            ]
+            shown = [
+                replace(first, content=_clipped_value(first.content, length), tool_calls=calls)
+            ]
+        for result in exchange[1:]:
+            advice = f' {self.recall}(id="{result.tool_call_id}") gets them back.'
+            content = _clipped_value(
+                result.content, 0 if number < self.results else length or 0, advice
+            )
+            if content != result.content or length is not None:
+                facts = {"masked": True} if "masked" in (result.facts or ()) else None
+                result = replace(result, content=content, facts=facts)
+            shown.append(result)
+        return shown
+
+
+class _Conversation:
+    """A conversation in exchanges, for choosing a `_Room` and for viewing it through one.
+
+    The system prompt and the run's own `prompt` are never left out.
+    """
+
+    def __init__(self, messages: list[Message], prompt: Message) -> None:
+        self.system = [message for message in messages if message.role in ("system", "developer")]
+        self.exchanges = _exchanges(m for m in messages if m.role not in ("system", "developer"))
+        self.prompt = prompt
+        self.total = len(messages)
+
+    def _show(self, room: _Room, number: int) -> list[Message]:
+        exchange = self.exchanges[number]
+        return exchange if exchange[0] is self.prompt else room.show(number, exchange)
+
+    def view(self, room: _Room) -> list[Message]:
+        shown = [self._show(room, number) for number in range(len(self.exchanges))]
+        if not all(shown):
+            count = self.total - len(self.system) - sum(map(len, shown))
+            note = f"[Left out to fit the context: {count} earlier messages.]"
+            shown[shown.index([])] = [Message("user", note, by_runner=True)]
+        return [*self.system, *itertools.chain.from_iterable(shown)]
+
+    def size(self, room: _Room) -> int:
+        return _size(self.view(room))
+
+    def user_messages(self, room: _Room) -> int:
+        return sum(m.role == "user" and not m.by_runner for m in self.view(room))
+
+    def _advance(self, room: _Room, name: str, limit: int, goal: float) -> _Room:
+        """`room` with one of its numbers raised until the size is down to `goal`, up to `limit`."""
+        excess = self.size(room) - goal
+        number = getattr(room, name)
+        furthest = replace(room, **{name: cast(Any, limit)})
+        while excess > 0 and number < limit:
+            excess -= _size(self._show(room, number)) - _size(self._show(furthest, number))
+            number += 1
+        return replace(room, **{name: number})
+
+    def without_old_results(self, room: _Room, goal: float) -> _Room:
+        """Leave out tool results that the model has seen. It has not seen the last exchange."""
+        return self._advance(room, "results", len(self.exchanges) - 1, goal)
+
+    def within_window(self, room: _Room, too_long: float) -> _Room:
+        """Make the view shorter than `too_long`, and if that is cheap, half as long.
+
+        Old results go first, then old turns of the model's. Only if that is not enough do the
+        user's messages and the latest reply go.
+        """
+        fixed = _size([*self.system, self.prompt])
+        goal = fixed + (too_long - fixed) / 2
+        replies = [
+            n for n, exchange in enumerate(self.exchanges) if exchange[0].role == "assistant"
+        ]
+        latest = replies[-1] if replies else 0
+        room = self.without_old_results(room, goal)
+        if replies and self.exchanges[latest][0].tool_calls:
+            room = self._with_clip(room, latest, goal, least=(goal - fixed) / 2)
+        if self.size(room) > goal + (too_long - goal) / 4:
+            room = self._advance(room, "turns", latest, goal)
+        if self.size(room) < too_long - 50:
+            return room
+        if replies and _size(self._show(room, latest)) > goal - fixed:
+            room = self._with_clip(room, latest, goal, least=(goal - fixed) / 2)
+        if self.size(room) >= too_long - 50:
+            room = self._advance(room, "prompts", len(self.exchanges), goal)
+        if self.size(room) >= too_long - 50:
+            room = replace(room, turns=len(self.exchanges))
+        return room
+
+    def _with_clip(self, room: _Room, number: int, goal: float, least: float) -> _Room:
+        """Cut an exchange that is too large by itself, but not to less than `least`."""
+        exchange = self._show(room, number)
+        excess = self.size(room) - goal
+        if excess <= 0 or _size(exchange) <= 2 * least:
+            return room
+        length = int(max(_size(exchange) - excess - 200, least) / max(len(exchange) - 1, 1))
+        earlier = [clip for clip in room.clips if room.turns <= clip[0] != number]
+        return replace(room, clips=[*earlier, [number, length]])
 
 
 class _CutDetector:
@@ -4758,11 +5214,11 @@ class _CutDetector:
     The sign is that the prompt grows and the server's count of its tokens does not.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ceiling: int = -1) -> None:
         self.size = 0  # The prompt had this many characters when the count last grew,
         self.tokens = 0  # and this was the count.
         self.has_grown = False
-        self.ceiling = -1  # the count at which the server is known to cut
+        self.ceiling = ceiling  # the count at which the server is known to cut
         self.is_off = False
 
     def is_cut(self, size: int, tokens: int) -> bool:
@@ -4785,6 +5241,12 @@ class _CutDetector:
             self.tokens = tokens
         return tokens == self.ceiling
 
+    def window(self, size: int, tokens: int) -> float:
+        """After a cut, about how long a prompt may be."""
+        if not self.tokens:
+            return size * 0.9
+        return min(size, self.size * max(1, tokens / self.tokens)) * 0.9
+
     def forget(self) -> None:
         """Don't compare the next count with the last."""
         self.tokens = 0
@@ -4793,17 +5255,28 @@ class _CutDetector:
 # -- The state of a run
 
 
-class _Transcript:
-    """What a run's events add up to. `earlier` are the messages of its session so far."""
+class _Session(NamedTuple):
+    """What the earlier runs of a session leave to the next."""
 
-    def __init__(self, run_id: str, earlier: Sequence[Message] = ()) -> None:
+    messages: Sequence[Message] = ()
+    room: _Room | None = None
+    # Each run's model, and the characters and tokens of its first prompt, since room was made.
+    counts: Sequence[tuple[str, tuple[int, int]]] = ()
+
+
+class _Transcript:
+    """What a run's events add up to."""
+
+    def __init__(self, run_id: str, session: _Session | None = None) -> None:
         self.run_id = run_id
-        self.earlier = earlier
+        self.session = session or _Session()
         self.messages: list[Message] = []
         self.turns: list[Message] = []  # the model's messages in this run
         self.prompt = Message("user")
+        self.model = ""
         # What was spent, sub-agents included.
         self.usage = Usage()
+        self.has_unknown_cost = False
         self.estimated_tokens = 0  # that the server did not report
         self.seconds = 0.0  # until the run last stopped
         # The tool calls, by id.
@@ -4816,7 +5289,13 @@ class _Transcript:
         self.valid_turns: list[int] = []
         self.repairs = 0
         self.is_done = False
+        self.failed_checks = 0
+        self.is_blameless = False  # It has failed, and not because of its prompt.
+        # The characters and the tokens of the first and the latest prompt whose count is known.
+        self.first_count: tuple[int, int] | None = None
+        self.latest_count: tuple[int, int] | None = None
         # After room was made, the model sees `trimmed` in place of the first `replaced` messages.
+        self.room: _Room | None = None
         self.trimmed: list[Message] = []
         self.replaced = 0
 
@@ -4855,36 +5334,57 @@ class _Transcript:
             case "answer":
                 self._add_verdict(event)
             case "context_trimmed":
-                self.trimmed = _with_room(self.view(), self.prompt, len(self.messages))
-                self.replaced = len(self.messages)
+                if "memory" in event:  # Without it, the next overflow makes room anew.
+                    self._set_room(_Room(**event["memory"]))
+            case "check":
+                self.failed_checks += not event["passed"]
             case "run_started":
                 self._start(event)
             case "run_resumed":
                 self._resume()
             case "run_finished":
                 self.seconds = event["seconds"] or 0
+                self.is_blameless = event.get("blameless", False)
+
+    def _set_room(self, room: _Room) -> None:
+        self.room = room
+        self.trimmed = _Conversation(self.messages, self.prompt).view(room)
+        self.replaced = len(self.messages)
+        self.latest_count = None
 
     def _add_usage(self, event: Event) -> None:
         spent = event["usage"]
         self.usage.prompt_tokens += spent["prompt_tokens"]
         self.usage.completion_tokens += spent["completion_tokens"]
         self.usage.cached_tokens += spent["cached_tokens"]
+        self.usage.cache_write_tokens += spent.get("cache_write_tokens", 0)
         self.estimated_tokens += event.get("estimated_tokens", 0)
+        if event["type"] == "reply" or spent["prompt_tokens"]:
+            self.has_unknown_cost |= spent.get("cost") is None
+            self.usage.cost = (
+                None if self.has_unknown_cost else round((self.usage.cost or 0) + spent["cost"], 10)
+            )
 
     def _start(self, event: Event) -> None:
+        self.model = event["model"]
         system = event["system"]
         if system:
             self.messages.append(Message("system", system, by_runner=True))
-        for message in _paired([*self.earlier, *map(Message.from_dict, event["history"])]):
+        for message in _paired([*self.session.messages, *map(Message.from_dict, event["history"])]):
             if not (message.role == "system" and message.content == system):
                 self.messages.append(message)
                 self.call_numbers.update((call.id, -1) for call in message.tool_calls)
         self.prompt = Message("user", event["prompt"], images=tuple(event["images"]))
         self.messages.append(self.prompt)
+        room = self.session.room
+        if room and room.model == event["model"]:  # Another model may have room for it all.
+            self._set_room(room)
 
     def _resume(self) -> None:
         if self.repairs > _MAX_REPAIRS:
             self.repairs = 0
+        if self.failed_checks >= _MAX_FAILED_CHECKS:
+            self.failed_checks = 0
         if self.unjudged in ("length", "refused"):
             self.messages.pop()  # If it stayed, the model would copy the half answer.
             self.unjudged = None
@@ -4893,6 +5393,9 @@ class _Transcript:
         message = Message.from_dict(event["message"])
         self.messages.append(message)
         self.turns.append(message)
+        if "prompt_size" in event:
+            self.latest_count = (event["prompt_size"], event["usage"]["prompt_tokens"])
+            self.first_count = self.first_count or self.latest_count
         for call in message.tool_calls:
             self.call_numbers[call.id] = len(self.call_numbers)
         if event["final"]:
@@ -4931,7 +5434,7 @@ class _Start(NamedTuple):
     """What a run is driven from: its task, its session so far, and the events that it has had."""
 
     task: _Task
-    earlier: Sequence[Message] = ()
+    session: _Session | None = None
     events: Sequence[Event] = ()
 
 
@@ -5571,16 +6074,25 @@ class _RunStore:
         transcript.replay(self.events(run_id))
         return transcript
 
-    def _conversation(self, session: str, before: float) -> Iterator[Message]:
-        """The messages of a session's runs, up to the run with the number `before`."""
+    def _session(self, name: str, before: float) -> _Session:
+        """A session's runs, up to the run with the number `before`."""
+        messages: list[Message] = []
+        room = None
+        counts: list[tuple[str, tuple[int, int]]] = []
         query = "SELECT id, status FROM runs WHERE session = ? AND number < ? ORDER BY number"
-        for run_id, status in self._db.query(query, session, before):
+        for run_id, status in self._db.query(query, name, before):
             transcript = self._transcript(run_id)
-            if status == "failed" and not transcript.turns:
+            if status == "failed" and not (transcript.turns or transcript.is_blameless):
                 continue  # A prompt that the server refused would be refused again.
-            yield from transcript.messages
+            messages += transcript.messages
             for call_id in transcript.started.intersection(transcript.pending):
-                yield Message("tool", f"error: {_UNKNOWN_OUTCOME}", tool_call_id=call_id)
+                messages.append(Message("tool", f"error: {_UNKNOWN_OUTCOME}", tool_call_id=call_id))
+            if transcript.room:
+                room = transcript.room
+                counts.clear()
+            elif transcript.first_count:
+                counts.append((transcript.model, transcript.first_count))
+        return _Session(messages, room, counts)
 
     # -- Owning and driving a run
 
@@ -5619,7 +6131,7 @@ class _RunStore:
                 if self.has_owner(f"session {session}"):
                     _log().warning("Waiting for another run of the session %s.", session)
                 stack.enter_context(self.owning(f"session {session}", math.inf))
-                start = start._replace(earlier=list(self._conversation(session, number)))
+                start = start._replace(session=self._session(session, number))
             yield start
 
     def _stored_start(self, run_id: str) -> _Start:
@@ -5631,7 +6143,7 @@ class _RunStore:
             task.history = task.history or self._history(run_id)
         elif task.journal != str(self.path):
             self._move_files(run_id, self._relocation(run_id))
-        return _Start(task, (), events)
+        return _Start(task, None, events)
 
     def record(self, run_id: str, event: Event, task: _Task) -> None:
         """Commit an event of a run that we own, together with the status that it brings."""
@@ -5988,6 +6500,10 @@ _WHY_STOPPED = {
 }
 
 
+class _UnknownCost(ConfigError):
+    """A run has a limit on money, and what it spends can't be known."""
+
+
 class _Toolset(NamedTuple):
     """The tools of one run: by name, and as the model sees them."""
 
@@ -5995,11 +6511,21 @@ class _Toolset(NamedTuple):
     schemas: _ToolSchemas
 
 
+class _Check(NamedTuple):
+    """A command that must pass for a run to complete. `run` gives the verdict and the output."""
+
+    command: str
+    run: Callable[[str], tuple[bool, str]]
+
+
 class _Prepared:
     """What follows from a runner's settings, worked out once and shared by its runs."""
 
-    def __init__(self, registry: ToolRegistry, output_type: Any, strategy: Any) -> None:
+    def __init__(
+        self, registry: ToolRegistry, output_type: Any, strategy: Any, check: _Check | None
+    ) -> None:
         self.registry = registry
+        self.check = check
         self.strategy = _as_strategy(strategy)
         if self.strategy:
             output_type = self.strategy.output_type(output_type)
@@ -6015,13 +6541,17 @@ class _Prepared:
     @property
     def answers_in_text(self) -> bool:
         """Whether the model's last text is the answer, just as it is streamed."""
-        return not (self.output or self.strategy)
+        return not (self.output or self.strategy or self.check)
 
     def system_prompt(self, own: str | None) -> str:
         """The runner's own system prompt, followed by how to answer."""
         parts = [own]
         if self.strategy:
             parts.append(self.strategy.instruction)
+        if self.check:
+            parts.append(
+                f"Your answer is taken only if this command then passes: {self.check.command}"
+            )
         if self.output:
             parts.append(self.output.instruction(self.has_tools))
         return _fix_surrogates("\n\n".join(filter(None, parts)))
@@ -6120,9 +6650,8 @@ class _Run:
         self.is_over = False
         self.calls = _ToolCalls(self)
         self.answers: dict[int, Any] = {}  # by turn
-        self.cut_detector = _CutDetector()
-        self.measured = (0, 0)  # This many messages of the view have this size.
-        self.transcript = _Transcript(run_id, start.earlier)
+        self.context = _Context(self)
+        self.transcript = _Transcript(run_id, start.session)
         self.transcript.replay(start.events)
 
     def drive(self) -> None:
@@ -6134,7 +6663,7 @@ class _Run:
             if self.transcript.is_done:
                 return
             self.check_limits()
-            self.ask_model()
+            self.ask_model()  # It may only make room, and leave the asking to the next round.
 
     # -- Beginning and ending
 
@@ -6151,6 +6680,7 @@ class _Run:
             with _CancelScope(self.runner.timeout, cancel) as self.scope:
                 self.begin()
                 self.toolset = self.runner.toolset()
+                self.context.begin()
                 self.drive()
             result = self.end("completed")
         except _Stopped as stop:
@@ -6161,7 +6691,8 @@ class _Run:
             result = self.end("cancelled")
         except Exception as error:
             raised = error
-            result = self.end("failed", _secrets.mask(_explain(error)))
+            is_blameless = not getattr(error, "blames_request", False)
+            result = self.end("failed", _secrets.mask(_explain(error)), blameless=is_blameless)
         raised = raised or self.stream.crash
         if not raised:
             return result
@@ -6172,17 +6703,20 @@ class _Run:
     def begin(self) -> None:
         if self.transcript.messages:
             return self.emit("run_resumed")
-        model = self.runner.model
         self.emit(
             "run_started",
             prompt=self.start.task.prompt,
             images=self.start.task.images,
             history=self.start.task.history,
             system=self.prepared.system_prompt(self.runner.system_prompt),
-            model=str(getattr(model, "name", type(model).__name__)),
+            model=self.model_name(),
         )
 
-    def end(self, reason: str, detail: str | None = None) -> RunResult:
+    def model_name(self) -> str:
+        model = self.runner.model
+        return str(getattr(model, "name", type(model).__name__))
+
+    def end(self, reason: str, detail: str | None = None, **fields: Any) -> RunResult:
         transcript = self.transcript
         output = None
         if reason == "completed":
@@ -6205,6 +6739,7 @@ class _Run:
                     usage=transcript.usage.to_dict(),
                     turns=len(transcript.turns),
                     seconds=_seconds_since(self.began - transcript.seconds),
+                    **fields,
                 )
         self.is_over = True
         return RunResult(
@@ -6257,6 +6792,9 @@ class _Run:
             feedback = self.transcript.messages[-1].content or ""
             problem = feedback.removeprefix("error: ").partition("\n")[0]
             raise _Stopped("invalid_output", f"after {_MAX_REPAIRS} repairs, {problem}")
+        if self.prepared.check and self.transcript.failed_checks >= _MAX_FAILED_CHECKS:
+            command = _brief(self.prepared.check.command)
+            raise _Stopped("check_failed", f"`{command}` has failed {_MAX_FAILED_CHECKS} times.")
         self.check_budget()
         turns = len(self.transcript.turns)
         if turns >= self.runner.max_turns:
@@ -6264,7 +6802,7 @@ class _Run:
             raise _Stopped("max_turns", detail)
 
     def check_budget(self) -> None:
-        """Raise _Stopped if this run, or one above it, is out of time or tokens."""
+        """Raise _Stopped if this run, or one above it, is out of time, tokens or money."""
         self.scope.check()
         for run in self.lineage:
             budget = run.runner.token_budget
@@ -6272,29 +6810,48 @@ class _Run:
             if budget and spent >= budget:
                 cure = "Raise token_budget (--token-budget)."
                 raise _Stopped("budget", f"{spent} tokens are spent, of {budget}. {cure}")
+            limit = run.runner.max_cost
+            cost = run.transcript.usage.cost or 0
+            if limit and cost >= limit:
+                cure = "Raise max_cost (--max-cost)."
+                raise _Stopped("budget", f"${cost:.4f} is spent, of ${limit:g}. {cure}")
+
+    def check_cost_is_known(self) -> None:
+        if any(run.runner.max_cost and run.transcript.has_unknown_cost for run in self.lineage):
+            self.abort(
+                _UnknownCost(
+                    f"max_cost can't be kept: the server of {self.model_name()} reported no cost. "
+                    "Declare the model's prices (--prices), or use token_budget instead."
+                )
+            )
 
     # -- Asking the model
 
     def ask_model(self) -> None:
         started = time.monotonic()
-        view = self.transcript.view()
-        size = self.size_of(view)
+        self.check_cost_is_known()
+        view, size = self.context.view()
         try:
             reply = self.complete(view)
         except ContextOverflow as error:
-            return self.make_room(str(error), Usage())
-        if self.cut_detector.is_cut(size, reply.usage.prompt_tokens):
-            self.emit_retry("the server cut the prompt", 0)
-            return self.make_room("the server cuts the prompt silently", reply.usage)
+            return self.context.overflowed(str(error), size)
+        # Groq's own tools are not reported, but give more tokens than there are characters.
+        counts_the_prompt = not reply.used_hosted_tool and reply.usage.prompt_tokens < size + 50_000
+        if self.context.was_cut(size, reply.usage, counts_the_prompt):
+            return None
         calls = self.with_unique_ids(reply.tool_calls)
         message = Message(
             "assistant", reply.content, calls, vendor=reply.vendor, origin=reply.origin
         )
         calls_final_answer = [call.name for call in calls] == [_FINAL_ANSWER]
         is_answer = not calls or (calls_final_answer and self.prepared.output is not None)
-        estimate = {}
+        if reply.finish == "paused" and not calls:
+            is_answer = False
+        counts = {}
         if not reply.usage.total_tokens:
-            estimate["estimated_tokens"] = (size + _size([message])) // 4
+            counts["estimated_tokens"] = (size + _size([message])) // 4
+        elif counts_the_prompt and reply.usage.prompt_tokens:
+            counts["prompt_size"] = size
         self.emit(
             "reply",
             message=message.to_dict(),
@@ -6302,15 +6859,9 @@ class _Run:
             finish=reply.finish,
             usage=reply.usage.to_dict(),
             seconds=_seconds_since(started),
-            **estimate,
+            **counts,
         )
-
-    def size_of(self, view: list[Message]) -> int:
-        """The size of the view. Only the messages that are new in it are measured."""
-        count, size = self.measured
-        size += _size(view[count:])
-        self.measured = (len(view), size)
-        return size
+        self.check_cost_is_known()
 
     def complete(self, view: list[Message]) -> AssistantReply:
         model = self.runner.model
@@ -6334,24 +6885,6 @@ class _Run:
             unique[call.id] = call
         return list(unique.values())
 
-    def make_room(self, reason: str, usage: Usage) -> None:
-        before = self.transcript.view()
-        after = _with_room(before, self.transcript.prompt, len(self.transcript.messages))
-        if _size(after) >= _size(before) and len(after) >= len(before):
-            raise ContextOverflow(
-                "the task alone, with the system prompt and the tools, does not fit the model's "
-                f"context. Shorten it, or use a larger context. The server said: {reason}"
-            )
-        self.emit(
-            "context_trimmed",
-            reason=reason,
-            before=_size(before),
-            after=_size(after),
-            usage=usage.to_dict(),
-        )
-        self.measured = (0, 0)
-        self.cut_detector.forget()
-
     # -- Judging its answer
 
     def judge_answer(self) -> None:
@@ -6361,7 +6894,7 @@ class _Run:
         if transcript.unjudged == "refused":
             said = _brief(transcript.turns[-1].content or "", 300)
             raise _Stopped("refused", f"the model refused. {said}".strip())
-        self.cut_detector.forget()  # After a new user message, templates drop earlier reasoning.
+        self.context.detector.forget()  # After a user's message, templates drop earlier reasoning.
         try:
             answer = self.answer_in(len(transcript.turns) - 1)
         except _Invalid as error:
@@ -6374,7 +6907,22 @@ class _Run:
         if self.prepared.answers_in_text:
             transcript.is_done = True  # There is no verdict to store: a resume finds the same.
         else:
-            self.emit("answer", valid=True, output=_plain(answer), feedback=self.follow_up(answer))
+            more = self.follow_up(answer) or self.run_check()
+            self.emit("answer", valid=True, output=_plain(answer), feedback=more)
+
+    def run_check(self) -> str | None:
+        """What to tell the model, if there is a command that must pass and it does not."""
+        check = self.prepared.check
+        if not check:
+            return None
+        started = time.monotonic()
+        passed, output = check.run(check.command)
+        self.scope.check()
+        seconds = _seconds_since(started)
+        self.emit("check", command=check.command, passed=passed, output=output, seconds=seconds)
+        if passed:
+            return None
+        return f"The check `{check.command}` fails, so the task is not done. Go on.\n{output}"
 
     def follow_up(self, answer: Any) -> str | None:
         """What the strategy tells the model after a valid answer, if the run is to go on."""
@@ -6395,6 +6943,139 @@ class _Run:
             output = self.prepared.output
             self.answers[turn] = output.read(reply) if output else reply.content
         return self.answers[turn]
+
+
+class _Context:
+    """Keeps a run's prompt within the model's context, and within the runner's `context_tokens`."""
+
+    def __init__(self, run: _Run) -> None:
+        self.run = run
+        self.detector = _CutDetector()
+        self._measured = (0, 0)  # This many messages of the view have this size.
+        self._next_try = 0  # Old results are not worth looking for until the view has this size.
+
+    def begin(self) -> None:
+        """Pick up what the session, or the run before it was resumed, has learnt."""
+        self.detector.ceiling = self._room().ceiling
+        self._offer_recall()
+        if not self.run.transcript.turns:
+            for model, count in self.run.transcript.session.counts:
+                if model == self.run.model_name():
+                    self.detector.is_cut(*count)
+
+    def view(self) -> tuple[list[Message], int]:
+        """What the model is to see, and its size. Room is made first if it will be needed."""
+        transcript = self.run.transcript
+        view, size = self._measure()
+        window = self._room().window if transcript.room else None
+        counted_size, counted_tokens = transcript.latest_count or (0, 0)
+        tokens = max(counted_tokens + (size - counted_size) / 4, size / 8)
+        limit = self.run.runner.context_tokens
+        if window and size >= window:
+            room = self._conversation().within_window(self._room(), window)
+            self._use(room, "the prompt would not fit the model's context", Usage())
+        elif tokens > limit and size >= self._next_try:
+            conversation = self._conversation()
+            room = conversation.without_old_results(self._room(), size * limit / tokens / 4)
+            self._next_try = size + size // 20
+            if conversation.size(room) < size * 0.8:  # A smaller gain is not worth a cold cache.
+                self._use(room, f"the prompt has passed {limit:,} tokens", Usage())
+        else:
+            return view, size
+        return self._measure()
+
+    def was_cut(self, size: int, usage: Usage, counts_the_prompt: bool) -> bool:
+        """Whether the server has silently cut a prompt. If so, room is made for another try."""
+        if not counts_the_prompt:
+            self.detector.forget()
+        elif self.detector.is_cut(size, usage.prompt_tokens):
+            self.run.emit_retry("the server cut the prompt", 0)
+            window = self.detector.window(size, usage.prompt_tokens)
+            self.overflowed("the server cuts the prompt silently", window, usage)
+            return True
+        return False
+
+    def overflowed(self, reason: str, window: float, usage: Usage | None = None) -> None:
+        """Make room, since a prompt of `window` characters is too long."""
+        room = replace(self._room(), window=window, ceiling=self.detector.ceiling)
+        if not self._use(
+            self._conversation().within_window(room, window), reason, usage or Usage()
+        ):
+            raise ContextOverflow(
+                "the task alone, with the system prompt and the tools, does not fit the model's "
+                f"context. Shorten it, or use a larger context. The server said: {reason}"
+            )
+
+    def _measure(self) -> tuple[list[Message], int]:
+        view = self.run.transcript.view()
+        count, size = self._measured
+        size += _size(view[count:])
+        self._measured = (len(view), size)
+        return view, size
+
+    def _conversation(self) -> _Conversation:
+        return _Conversation(self.run.transcript.messages, self.run.transcript.prompt)
+
+    def _room(self) -> _Room:
+        """The room so far. What was learnt of another model's window does not hold."""
+        model = self.run.model_name()
+        room = self.run.transcript.room
+        if not room:
+            return _Room(recall=_free_name("recall", self.run.toolset.by_name), model=model)
+        return room if room.model == model else replace(room, window=None, ceiling=-1, model=model)
+
+    def _use(self, room: _Room, reason: str, usage: Usage) -> bool:
+        """Change to `room`, if the view is shorter for it. Returns whether it is."""
+        conversation = self._conversation()
+        before = self.run.transcript.view()
+        after = conversation.view(room)
+        if _size(after) >= _size(before) and len(after) >= len(before):
+            return False
+        dropped = conversation.user_messages(self._room()) - conversation.user_messages(room)
+        if dropped:
+            _log().warning(
+                "The model's context is full. It no longer sees your %s.",
+                "oldest message" if dropped == 1 else f"{dropped} oldest messages",
+            )
+        self.run.emit(
+            "context_trimmed",
+            reason=reason,
+            before=_size(before),
+            after=_size(after),
+            user_messages_dropped=dropped,
+            usage=usage.to_dict(),
+            memory=dict(vars(room)),
+        )
+        self._measured = (0, 0)
+        self._next_try = 0
+        self.detector.forget()
+        self._offer_recall()
+        return True
+
+    def _offer_recall(self) -> None:
+        """Add the tool that gets a result back, once one has been left out."""
+        transcript = self.run.transcript
+        tools = self.run.toolset.by_name
+        if not transcript.room or transcript.room.recall in tools:
+            return
+        name = transcript.room.recall
+        if any(m.role == "tool" and f"{name}(id=" in (m.content or "") for m in transcript.trimmed):
+            tools = {**tools, name: replace(_tool_from(self.recall), name=name)}
+            self.run.toolset = _Toolset(tools, _ToolSchemas(tools.values()))
+
+    def recall(self, id: str, start: int = 0) -> str:
+        """Get back a tool's result that was left out, without running the call again.
+
+        Args:
+            id: The id in the note.
+            start: The character to start from, to get a later part of a long result.
+        """
+        for message in reversed(self.run.transcript.messages):
+            if message.tool_call_id == id:
+                if "masked" in (message.facts or ()):
+                    _call_context.get().note(masked=True)
+                return (message.content or "")[max(start, 0) :]
+        raise ToolError(f"no result has the id {id!r}. Copy it from the note.")
 
 
 def _complete_with_any(
@@ -6634,7 +7315,7 @@ class _RunCallContext(_CallContext):
         # The id follows from the call, so that a resumed parent finds the child's events.
         run_id = f"{parent.id}.{parent.transcript.call_numbers[self._call_id] + 1}"
         events = [e for e in parent.start.events if f"{e['run_id']}.".startswith(f"{run_id}.")]
-        child = _Run(agent, run_id, _Start(_Task(prompt), (), events), parent.stream, parent)
+        child = _Run(agent, run_id, _Start(_Task(prompt), None, events), parent.stream, parent)
         parent.children.add(child)
         try:
             result = child.execute()
@@ -6694,10 +7375,13 @@ def _failed_result(error: BaseException) -> RunResult:
 class AgentRunner(_Closing):
     """A model, its tools and its limits. It is reusable, thread-safe and picklable.
 
-    `token_budget` and `timeout` hold for a whole run, sub-agents included. `name` and
+    `token_budget`, `max_cost` (in dollars) and `timeout` hold for a whole run, sub-agents included.
+    Once a prompt passes `context_tokens`, old tool results are left out of it. `name` and
     `description` are what another agent sees of this one. `needs_approval` names tools, groups of
     built-in tools or MCP servers. Leaving a `with` block closes the runner.
     """
+
+    _check: _Check | None = None
 
     def __init__(
         self,
@@ -6715,11 +7399,15 @@ class AgentRunner(_Closing):
         name: str = "agent",
         description: str = "",
         needs_approval: Iterable[str] = (),
+        max_cost: float | None = None,
+        context_tokens: int = 100_000,
     ) -> None:
         _check_type("system_prompt", system_prompt, str, "text")
         _check_type("approve", approve, abc.Callable, "a function of the call")
         _check_positive("max_turns", max_turns or 0)
         _check_positive("token_budget", token_budget)
+        _check_positive("max_cost", max_cost, whole=False)
+        _check_positive("context_tokens", context_tokens or 0)
         _check_positive("timeout", timeout, whole=False)
         if isinstance(model, type) or not callable(getattr(model, "complete", None)):
             raise ConfigError(
@@ -6733,6 +7421,8 @@ class AgentRunner(_Closing):
         self.system_prompt = system_prompt
         self.max_turns = max_turns
         self.token_budget = token_budget
+        self.max_cost = max_cost
+        self.context_tokens = context_tokens
         self.timeout = timeout
         self.approve = approve
         self.journal = journal
@@ -6744,7 +7434,7 @@ class AgentRunner(_Closing):
             self.toolset()  # A wrong name in `needs_approval` is refused at once.
 
     def _set_answer(self, output_type: Any, strategy: Any) -> None:
-        self.prepared = _Prepared(self.tools, output_type, strategy)
+        self.prepared = _Prepared(self.tools, output_type, strategy, self._check)
         self._output_type = output_type
         self._strategy = strategy
 
@@ -8727,6 +9417,21 @@ class _ShellTools:
             _call_context.get().mark_failed()
         return f"exit code {code}\n{text}"
 
+    def passes(self, command: str) -> tuple[bool, str]:
+        """Run a command of the user's. Returns whether it passed, and the end of its output."""
+        level = self._level(None)
+        code, output, _ = self.commands.run(command, level, timeout=3600)
+        text = _secrets.mask_result(output.text())
+        if len(text) > 4000:
+            text = _head_and_tail(
+                text, 0, 4000, f"{len(text) - 4000:,} characters left out."
+            ).lstrip()
+        if code and level == "read" and _shows_a_refusal(text):
+            text += (
+                "\n[It ran with read access. Only the user can give it more, with --allow write.]"
+            )
+        return code == 0, f"exit code {code}\n{text}"
+
     def setting_to_run(self, arguments: _Json) -> str | None:
         level = self._level(arguments.get("access"))
         if _LEVELS.index(level) <= _LEVELS.index(self.allow):
@@ -10332,6 +11037,10 @@ class _Config:
     max_turns: int = 16
     token_budget: int | None = None
     timeout: float | None = None
+    max_cost: float | None = None
+    context_tokens: int = 100_000
+    prices: dict[str, float] | None = None
+    until: str | None = None
     needs_approval: list[str] = field(default_factory=list)
     allow: Literal["read", "write", "full"] = "read"
     allow_hosts: list[str] = field(default_factory=list)
@@ -10374,17 +11083,21 @@ class _Options:
     allow: str | None = None
     allow_hosts: list[str] = field(default_factory=list)
     yes: bool = False
+    prices: dict[str, float] | None = None
     # These hold for the agent that is run, and not for those that it calls.
     system: str | None = None
     schema: _Json | None = None
     max_turns: int | None = None
     token_budget: int | None = None
     timeout: float | None = None
+    max_cost: float | None = None
+    context_tokens: int | None = None
+    until: str | None = None
     # Each agent's model when the run began, in case the environment or a config.json changes.
     model_names: dict[str, str] = field(default_factory=dict)
 
 
-_LIMITS = ("max_turns", "token_budget", "timeout")
+_LIMITS = ("max_turns", "token_budget", "timeout", "max_cost", "context_tokens")
 
 
 def _merge_settings(config: _Config, options: _Options, is_chosen: bool) -> _Config:
@@ -10396,9 +11109,15 @@ def _merge_settings(config: _Config, options: _Options, is_chosen: bool) -> _Con
         allow=cast(Any, options.allow) or config.allow,
         allow_hosts=[*config.allow_hosts, *options.allow_hosts],
     )
-    for limit in _LIMITS:
-        if is_chosen and getattr(options, limit):
-            setattr(merged, limit, getattr(options, limit))
+    for name in (*_LIMITS, "until"):
+        if is_chosen and getattr(options, name):
+            setattr(merged, name, getattr(options, name))
+    # Prices belong to a model, so neither kind is used for a model that the other names.
+    if options.model_name and config.model not in (None, options.model_name):
+        merged.prices = None
+    has_own_model = config.base_url or (config.model and not options.model_name)
+    if options.prices and (is_chosen or not has_own_model):
+        merged.prices = options.prices
     return merged
 
 
@@ -10421,9 +11140,10 @@ _BUILT_IN_PROMPT = (
 class _FolderRunner(AgentRunner):
     """A runner that is made from a project's `files`, and takes them along when it is pickled."""
 
-    def __init__(self, files: _Files, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, files: _Files, check: _Check | None, **settings: Any) -> None:
         self.files = files  # This is set first, so that it is unpickled first.
-        super().__init__(*args, **kwargs)
+        self._check = check
+        super().__init__(**settings)
 
 
 def _name_in_config(path: Path) -> Any:
@@ -10615,7 +11335,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
     def _parts(self, name: str | None, config: _Config, callers: tuple[str, ...]) -> _Json:
         """The arguments of an agent's runner. The built-in agent reads no file of the project."""
         parts = {limit: getattr(config, limit) for limit in _LIMITS}
-        parts.update(name=config.name, model=self._model(config))
+        parts.update(name=config.name, model=self._model(config), check=self._check(config))
         if name is None:
             tools = [self._built_ins(config, group) for group in config.tools]
             return {**parts, "tools": tools, "system_prompt": _BUILT_IN_PROMPT}
@@ -10635,6 +11355,19 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             ],
         }
 
+    def _check(self, config: _Config) -> _Check | None:
+        if not config.until:
+            return None
+        if self._is_root_too_wide:
+            raise ConfigError(f"until can't run in {self.root}. Name a workspace with --root.")
+        workspace = _Workspace(self.root, **self._guarded_paths())
+        level = "read" if self.options.read_only else config.allow
+        return _Check(config.until, _ShellTools(workspace, level).passes)
+
+    def _guarded_paths(self) -> _Json:
+        code = [self.agents_dir.resolve(), self.servers_dir.resolve()]
+        return {"private": [_state_folder(self.path)], "code": code}
+
     def _model(self, config: _Config) -> Any:
         options = self.options
         if options.model not in (None, "openai"):
@@ -10646,13 +11379,22 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 raise ConfigError(
                     f"api_key_env names {config.api_key_env}, which is not set. Set it."
                 )
-        if taken := config.params.keys() & {"self", "name", "base_url", "api_key", "hosted_tools"}:
+        if taken := config.params.keys() & {
+            "self",
+            "name",
+            "base_url",
+            "api_key",
+            "hosted_tools",
+            "prices",
+        }:
             raise ConfigError(
                 f"{min(taken)!r} is no parameter of a request. Use the setting for it."
             )
         base_url = config.base_url or options.base_url
         hosted = _hosted_tools(config)
-        model = OpenAIModel(config.model, base_url, key, hosted_tools=hosted, **config.params)
+        model = OpenAIModel(
+            config.model, base_url, key, hosted_tools=hosted, prices=config.prices, **config.params
+        )
         if options.model_name:
             model.named_by = "--model-name"
         elif config.name in options.model_names:
@@ -10744,8 +11486,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 allow=config.allow,
                 allow_hosts=config.allow_hosts,
                 read_only=self.options.read_only,
-                private=[_state_folder(self.path)],
-                code=[self.agents_dir.resolve(), self.servers_dir.resolve()],
+                **self._guarded_paths(),
             )
         offered = self._toolboxes[key].local
         return [offered[wanted] for wanted in _built_ins_named(name) if wanted in offered]
@@ -12332,7 +13073,8 @@ def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listen
         status = {"failed": 502, "interrupted": 500, "needs_approval": 409}.get(run["status"], 422)
         raise _Refusal(status, _why_stopped_short(run), code=run["status"])
     usage = dict(run["usage"])
-    usage["prompt_tokens_details"] = {"cached_tokens": usage.pop("cached_tokens")}
+    details = {name: usage.pop(name) for name in ("cached_tokens", "cache_write_tokens")}
+    usage["prompt_tokens_details"] = details
     text = "" if run["output"] is None else _as_text(run["output"])
     return _ChatAnswer(text, _FINISH_REASONS[run["status"]], usage)
 
@@ -12541,9 +13283,18 @@ def _date(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
 
 
+def _dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}"
+
+
+def _tokens_and_cost(usage: _Json) -> str:
+    tokens = _count(usage["total_tokens"], "token")
+    return tokens if usage.get("cost") is None else f"{tokens}, {_dollars(usage['cost'])}"
+
+
 def _spent(turns: int, usage: _Json, seconds: float | None) -> str:
     """What a run took, in words."""
-    parts = [_count(turns, "turn"), _count(usage["total_tokens"], "token")]
+    parts = [_count(turns, "turn"), _tokens_and_cost(usage)]
     if seconds is not None:
         parts.append(f"{seconds:.1f} s")
     return ", ".join(parts)
@@ -12570,7 +13321,7 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
             lines = [event.message["content"]] if event.message["content"] else []
             for call in event.message.get("tool_calls", ()):
                 lines.append(f"→ {call['name']} {_brief(_dumps(call['arguments']), 500)}")
-            tokens = _count(event.usage["total_tokens"], "token")
+            tokens = _tokens_and_cost(event.usage)
             return f"model ({event.seconds:.2f} s, {tokens})", "\n".join(lines)
         case "tool_finished":
             content = _clipped(event.content, "--json has it all.", limit=2000)
@@ -12581,6 +13332,11 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
             return ("approved" if event.approved else "denied"), ""
         case "retry" | "waiting" | "run_held" | "context_trimmed":
             return event.type.replace("_", " "), event.reason
+        case "check":
+            return (
+                f"check {'passed' if event.passed else 'failed'} ({event.seconds:.2f} s)",
+                event.command,
+            )
         case "answer":
             return ("answer", event.feedback) if event.feedback else None
         case "run_finished":
@@ -12647,6 +13403,11 @@ class _Terminal:
                 yield f"… waiting{about} for {event.reason}", "yellow"
             case "context_trimmed":
                 yield "↻ made room in the context", "yellow"
+            case "check" if event.passed:
+                yield f"✓ {_brief(event.command, 60)} passes", "green"
+            case "check":
+                yield f"✗ {_brief(event.command, 60)} fails", "red"
+                yield from ((f"  {line}", "dim") for line in event.output.splitlines()[-6:])
             case "answer" if not event.valid:
                 yield "✗ " + event.feedback.removeprefix("error: ").partition("\n")[0], "yellow"
             case "answer":
@@ -12866,7 +13627,7 @@ class _Batch:
             result = self._run(number, record.get("prompt"))
         except Exception as error:
             result = _failed_result(error)
-            if type(error) is JournalError:
+            if type(error) in (JournalError, _UnknownCost):
                 self.fatal = error
         return {
             **identity,
@@ -12988,6 +13749,14 @@ def _key_value(text: str) -> tuple[str, Any]:
     return key, value
 
 
+def _prices(text: str) -> dict[str, float]:
+    """An argparse type for prices, as KEY=VALUE pairs or as JSON."""
+    given = _json_or_text(text)
+    if isinstance(given, str):
+        given = dict(_key_value(pair.strip().replace("$", "")) for pair in text.split(","))
+    return _checked_prices(given)
+
+
 def _switch(help: str) -> _Json:
     return {"help": help, "action": "store_true"}
 
@@ -13026,6 +13795,14 @@ _RUN_FLAGS = {
     "--max-turns": _valued("N", "model replies in a run (16)", type=_number(int)),
     "--token-budget": _valued("N", "tokens in a run", type=_number(int)),
     "--timeout": _valued("S", "seconds for a run", type=_number(float)),
+    "--max-cost": _valued("DOLLARS", "the most that a run may cost", type=_number(float)),
+    "--prices": _valued(
+        "PRICES", "dollars a million tokens, as input=2,output=8,cached=0.2", type=_prices
+    ),
+    "--context-tokens": _valued(
+        "N", "leave old results out of a longer prompt (100000)", type=_number(int)
+    ),
+    "--until": _valued("COMMAND", "go on until this command passes"),
 }
 _SERVER_FLAGS = {
     "--host": _valued("HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1"),
@@ -13492,11 +14269,14 @@ def _runs_command(cli: _Invocation) -> int:
             run["status"],
             str(run["turns"]),
             f"{run['usage']['total_tokens']:,}",
+            "" if run["usage"].get("cost") is None else _dollars(run["usage"]["cost"]),
             _brief(run["prompt"], 40),
         ]
         for run in runs
     ]
-    _print_table(["RUN", "STARTED", "AGENT", "STATUS", "TURNS", "TOKENS", "PROMPT"], rows, cli.out)
+    _print_table(
+        ["RUN", "STARTED", "AGENT", "STATUS", "TURNS", "TOKENS", "COST", "PROMPT"], rows, cli.out
+    )
     if len(rows) == limit:
         _say(f"These are the newest {limit}; --limit shows more.", "dim")
     return 0
