@@ -648,17 +648,21 @@ _MASK = "[secret]"
 _MIN_PIECE = 12  # A shorter piece of a secret is not masked where text was cut.
 _MAX_SECRET_FILE = 16 * 2**20
 _SECRET_NAME = (
-    r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD|CREDENTIAL|AUTHORIZATION|^COOKIE$"
+    r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|_PWD?|CREDENTIAL|AUTHORIZATION|^COOKIE$"
     r"|(^|_)(PASS|PAT|AUTH|DSN))S?(_|$)"
 )
 _NAME_ABOUT_A_SECRET = (
     r"(?i)^(MAX|MIN|GIT_CONFIG_KEY)_|_(HOST|HOSTNAME|PORT|DOMAIN|PATH|FILE|DIR|SOCK|NAME|USER"
     r"|USERNAME|PROVIDER|BACKEND|METHOD|TYPE|MODE|ALGORITHM|ISSUER|AUDIENCE|REGION|LIMIT|TTL"
-    r"|TIMEOUT|ENABLED|PREFIX)$"
+    r"|TIMEOUT|ENABLED|PREFIX|MODEL|HEADER|CLASS|FIELD)$"
+    r"|(^|_)(PARTITION|SORT|HASH|RANGE|PRIMARY|FOREIGN|CACHE|ROUTING|PUBLIC)_KEY"
 )
-_URL_LOGIN = r"(?<=://)([^\s/@:'\"]*)(?::([^\s/@'\"]+))?@"
+_URL_LOGIN = r"(?<=://)([^\s/@:?#'\"]*)(?::(?!\d+[?#])([^\s/@'\"]+))?@(?!sha256:)"
 _PLACEHOLDER = r"(?i).*[{}<>$*\[].*|%s|%\(\w+\)s|pass(word|wd)?|pwd?|secret|x+|\.+"
-_PRIVATE_KEY_BODY = r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----)(?:[\w+/=\s]|\\[nr]){16,}"
+_PRIVATE_KEY_BODY = (
+    r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----)"
+    r"(?:(?:\s|\\[nr])+[\w+/=]{16,})+(?:(?:\s|\\[nr])+[\w+/=]+(?=(?:\s|\\[nr])+-----))?"
+)
 _ASSIGNMENT = (
     # A name, and what follows it in a .env, JSON, INI or .netrc file, or in a list of arguments.
     r"""(?<![\w-])([\w-]{3,80})(?:["']?[ \t]*[:=][ \t]*|["'],\s*(?=["'])|(?<=password)[ \t]+)"""
@@ -676,7 +680,7 @@ def _secret_in(name: str, value: str) -> str | None:
     login = re.search(_URL_LOGIN, value)
     if login and login[2]:
         return login[2]
-    name = name.replace("-", "_")
+    name = re.sub("-|(?<=[a-z])(?=[A-Z])", "_", name)
     if not re.search(_SECRET_NAME, name) or re.search(_NAME_ABOUT_A_SECRET, name):
         return None
     # A webhook's URL is not plain: it has its key as a long step of the path.
@@ -691,7 +695,12 @@ def _secrets_in_text(text: str, only_quoted: bool) -> Iterator[str]:
     """The values in a settings file whose names mark them as secrets, and its private keys."""
     for name, double_quoted, single_quoted, bare in re.findall(_ASSIGNMENT, text):
         value = double_quoted or single_quoted or ("" if only_quoted else bare)
-        if secret := _secret_in(name, value):
+        value = re.sub(r"\$\{\w+:-(.*)}", r"\1", value)
+        names_a_field = name == "key" and not re.search(r"\d.*\d", value)
+        if not names_a_field and (secret := _secret_in(name, value)):
+            yield secret
+    for name, value in re.findall(r"(?m)^(?:export )?(\w+)=([^\s'\"][^#\n]*[^#\s])", text):
+        if secret := _secret_in(name, value):  # In a .env file, a bare value may have spaces.
             yield secret
     for key in re.finditer(_PRIVATE_KEY_BODY, text):
         yield from re.findall(r"(?m)^[\w+/]{40,}", key[0])
@@ -3415,9 +3424,11 @@ class _Trouble(NamedTuple):
     recheck: Callable[[], ModelError | None]
 
 
-# Jobs and batches set this. It is called when a model's server is in trouble, and either raises, or
-# returns when the request should be sent again. For all others, the request simply fails.
-_on_trouble: contextvars.ContextVar[Callable[[_Trouble], None] | None]
+# Jobs and batches have such a handler. It either raises, or returns when the request should be sent
+# again. For all others, the request simply fails.
+_TroubleHandler = Callable[[_Trouble], None]
+# The loop sets this while it asks a model, so that it gets through a user's wrapper too.
+_on_trouble: contextvars.ContextVar[_TroubleHandler | None]
 _on_trouble = contextvars.ContextVar("on_trouble", default=None)
 
 
@@ -4567,7 +4578,8 @@ class OpenAIModel:
         reason = _brief(failure.message, 200)
         # It is the request's own fault if a probe passes, before and after its last try.
         may_be_the_servers = failure.is_outage or self._cure(failure)
-        if _on_trouble.get() and may_be_the_servers and (earlier or wait is None) and self._probe():
+        is_due = _on_trouble.get() and may_be_the_servers and (earlier or wait is None)
+        if is_due and self._probe(max_age=0 if failure.is_outage else 1):
             on_retry(reason, 0)
             self._report_trouble(failure)
             return 0
@@ -4648,7 +4660,12 @@ class OpenAIModel:
                 f"The name {self.name!r} comes from {self.named_by}. Change it there, or pass "
                 f"--model-name; {self.base_url}/models lists what the server has."
             )
-        if failure.status == 401 or (failure.status == 403 and failure.says("key|auth")):
+        blames_key = failure.status == 403 and failure.says("key|auth")
+        if (
+            failure.status == 401
+            or blames_key
+            or failure.says("API.key.(not valid|invalid|expired)")
+        ):
             return "Check the key: OPENAI_API_KEY, or the variable that api_key_env names."
         is_unreachable = "ConnectionRefusedError" in failure.codes or "gaierror" in failure.codes
         if failure.status in (404, 405) or is_unreachable:
@@ -6648,6 +6665,7 @@ class _Run:
         self.scope = _CancelScope()
         self.began = time.monotonic()
         self.is_over = False
+        self.on_trouble: _TroubleHandler | None = None
         self.calls = _ToolCalls(self)
         self.answers: dict[int, Any] = {}  # by turn
         self.context = _Context(self)
@@ -6871,10 +6889,14 @@ class _Run:
             "on_retry": self.emit_retry,
             "on_wait": self.emit_waiting,
         }
-        # It wakes on a stop, and so needs no thread. Windows can't wake a read from a socket.
-        if type(model) is OpenAIModel and not _IS_WINDOWS:
-            return model.complete(view, self.toolset.schemas, **options)
-        return _complete_with_any(model, view, list(self.toolset.schemas), options)
+        token = _on_trouble.set(self.root.on_trouble)
+        try:
+            # It wakes on a stop, and so needs no thread. Windows can't wake a read from a socket.
+            if type(model) is OpenAIModel and not _IS_WINDOWS:
+                return model.complete(view, self.toolset.schemas, **options)
+            return _complete_with_any(model, view, list(self.toolset.schemas), options)
+        finally:
+            _on_trouble.reset(token)
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> list[ToolCall]:
         """Gemini has left a call's id empty, and Kimi starts its ids anew with each reply."""
@@ -7337,6 +7359,7 @@ def _run_task(
     cancel: threading.Event | None = None,
     wants_text: bool = True,
     only_if_queued: bool = False,
+    on_trouble: _TroubleHandler | None = None,
 ) -> RunResult:
     """Start the run `run_id` on `task`; or, if the journal has that run, go on with it.
 
@@ -7362,8 +7385,9 @@ def _run_task(
             raise ConfigError(
                 f"run {run_id} belongs to the agent {owner!r}. Resume it with that one."
             )
-        stream = _EventStream(run_id, start, store, listener, wants_text)
-        return _Run(runner, run_id, start, stream).execute(cancel)
+        run = _Run(runner, run_id, start, _EventStream(run_id, start, store, listener, wants_text))
+        run.on_trouble = on_trouble
+        return run.execute(cancel)
 
 
 def _failed_result(error: BaseException) -> RunResult:
@@ -7572,8 +7596,8 @@ class AgentRunner(_Closing):
 
 # == 13. Child processes ==========================================================================
 # A `_Process` is a program together with all that it starts, and none of them outlives us. A
-# `_Clip` keeps the ends of its output. `_start_python` runs one of this file's functions in a
-# process of its own.
+# `_Clip` keeps the ends of its output. A `_PythonProcess` runs one of this file's functions in
+# an interpreter of its own.
 
 _MAX_OUTPUT = 30_000  # bytes of a built-in tool's result
 
@@ -7738,12 +7762,12 @@ class _WindowsJob:
 # A bare interpreter runs this. It reads a function, with all that it needs, from standard input.
 _BOOTSTRAP = """
 import marshal, sys
-size = int(sys.stdin.buffer.readline())
-(modules, constants, functions, entry), args = marshal.loads(sys.stdin.buffer.read(size))
+receive = lambda: marshal.loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))
+modules, constants, functions, entry = receive()
 names = {name: __import__(name) for name in modules} | constants
 for name, code in functions.items():
     names[name] = type(lambda: None)(code, names)
-names[entry](*args)
+names[entry](*receive())
 """
 
 
@@ -7761,7 +7785,7 @@ def _packed(entry: Any) -> tuple[list[str], _Json, _Json, str]:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         for name in code.co_names:
             value = entry.__globals__.get(name)
-            if isinstance(value, types.ModuleType):
+            if isinstance(value, types.ModuleType) or name == "ctypes":  # It takes 4 ms to load.
                 modules.append(name)
             elif name.startswith("_") and inspect.isfunction(value) and name not in functions:
                 functions[name] = value.__code__
@@ -7771,19 +7795,33 @@ def _packed(entry: Any) -> tuple[list[str], _Json, _Json, str]:
     return modules, constants, functions, entry.__name__
 
 
-def _start_python(function: Any, args: tuple[Any, ...], **options: Any) -> _Process:
-    """Run `function(*args)` in an interpreter of its own.
+class _PythonProcess(_Process):
+    """An interpreter that starts up now, and runs one of this file's functions on `call`.
 
     The function may use this file's modules, plain constants and plain functions without defaults.
     """
-    import marshal
-    from subprocess import PIPE
 
-    argv = [sys.executable, "-I", "-S", "-Wignore", "-c", _BOOTSTRAP]
-    process = _Process(argv, stdin=PIPE, **options)
-    data = marshal.dumps((_packed(function), args))
-    process.send(b"%d\n%s" % (len(data), data))
-    return process
+    def __init__(self, function: Any, **options: Any) -> None:
+        from subprocess import PIPE
+
+        argv = [sys.executable, "-I", "-S", "-Wignore", "-c", _BOOTSTRAP]
+        super().__init__(argv, stdin=PIPE, **options)
+        self._send_value(_packed(function))
+
+    def call(self, *args: Any) -> _Process:
+        self._send_value(args)
+        return self
+
+    def discard(self) -> None:
+        """End it without a call."""
+        self.popen.kill()
+        self.capture(_GRACE)
+
+    def _send_value(self, value: Any) -> None:
+        import marshal
+
+        data = marshal.dumps(value)
+        self.send(b"%d\n%s" % (len(data), data))
 
 
 # == 14. Sandbox ==================================================================================
@@ -8092,6 +8130,9 @@ def _mount_view(view: _Json) -> None:
         "empty": f"{root}/dev/empty",
         "sealed": f"{root}/proc/sys/vm/drop_caches",  # It is a file that not even root can read.
     }
+    if view["has_tmp"]:
+        os.mkdir(f"{root}/tmp")
+        _libc("mount", "tmpfs", f"{root}/tmp", "tmpfs", 0, None)
     for link, target in view["links"]:
         os.makedirs(os.path.dirname(root + link), exist_ok=True)
         os.symlink(target, root + link)
@@ -8232,11 +8273,11 @@ _SETTINGS_WITH_KEYS = (
     ".git/config",
 )
 # What is written in these folders runs later, outside the sandbox.
-_PROTECTED_FOLDERS = (".githooks", ".husky", "agents_config", "mcp_servers")
 _CODE_FOLDERS = (
-    *_PROTECTED_FOLDERS,
-    *".git .github .vscode .venv site-packages __pycache__".split(),
-)
+    ".git .githooks .husky .github .vscode .venv site-packages __pycache__ "
+    "agents_config mcp_servers"
+).split()
+_LOGINS_AT_HOME = (".docker/config.json", ".kube", ".azure", ".config/gh", ".config/gcloud")
 _STATE_FILES = ("journal.db", "token", "prometheus.log", "server.log")
 
 
@@ -8294,6 +8335,8 @@ class _Workspace:
         self.root = Path(root).expanduser().resolve()
         self.state_folders = {_state_folder(self.root), *private}
         self.code = {Path(__file__).resolve(), *code}
+        self._has_been_walked = False
+        self._secret_files: set[str] = set()  # that a walk has come across
         if not self.root.is_dir():
             raise ConfigError(f"the root {root} is not a folder. Name one that exists.")
 
@@ -8309,6 +8352,9 @@ class _Workspace:
         if has_secret_name or is_hidden or _holds_private_key(real):
             raise ToolError(f"{path} is refused: it may hold secrets. Go on without it.")
         self.remember_settings()
+        if not self._has_been_walked:  # Any file may repeat a value from a secret one elsewhere.
+            self._has_been_walked = True
+            deque(itertools.islice(self.walk(()), 100_000), maxlen=0)
         return real
 
     def locate_file(self, path: str) -> Path:
@@ -8329,8 +8375,9 @@ class _Workspace:
         return path.parts[-1:]
 
     def state(self) -> set[Path]:
-        """The state folders, and the files of the journals that are kept elsewhere."""
-        paths = set()
+        """The state folders, journals that are kept elsewhere, and other programs' logins."""
+        logins = (Path(os.path.expanduser(f"~/{name}")) for name in _LOGINS_AT_HOME)
+        paths = {path for path in logins if str(path).startswith(str(self.root))}
         files = set(_journal_paths)
         for folder in self.state_folders:
             if self.root.is_relative_to(folder):  # Hiding the folder would hide the workspace.
@@ -8343,9 +8390,10 @@ class _Workspace:
         return paths
 
     def remember_settings(self) -> None:
-        """Have the keys in the project's MCP files and in git's config masked."""
+        """Have the keys in MCP files, in git's config and in known secret files masked."""
         paths = [os.path.join(self.root, name) for name in _SETTINGS_WITH_KEYS]
         paths += [*_git_settings_at_home(), os.path.expanduser("~/.cargo/config.toml")]
+        paths += self._secret_files
         for folder in {self.root / "mcp_servers", *self.code}:
             paths += [
                 entry.path for entry in _entries(folder) if entry.name.endswith((".json", ".py"))
@@ -8401,7 +8449,10 @@ class _Workspace:
                 parts = (*folder, entry.name)
                 is_folder = entry.is_dir(follow_symlinks=False)
                 if _is_secret_name(entry.name):
-                    _secrets.remember_file(entry.path)
+                    secrets = _entries(entry.path) if is_folder else [entry]
+                    for secret in secrets if entry.name != _STATE else ():
+                        self._secret_files.add(secret.path)
+                        _secrets.remember_file(secret.path)
                 elif (
                     entry.name == ".git"
                     or entry.path in hidden
@@ -8419,15 +8470,23 @@ class _Workspace:
 
 
 def _git_settings_at_home() -> list[str]:
-    """The user's own config for git, with the files beside it that it may include."""
+    """The user's own config for git, with the files that it names."""
     home = os.path.expanduser("~")
-    places = {home: (".gitconfig", ".gitignore"), f"{home}/.config/git": ("config",)}
-    return [
-        entry.path
-        for folder, starts in places.items()
-        for entry in _entries(folder)
-        if entry.name.startswith(starts)
-    ]
+    paths = [f"{home}/.gitconfig", f"{home}/.config/git/config"]
+    for path in paths:  # The list grows as we go.
+        for value in _values_in_git_config(path, "path|excludesFile|attributesFile"):
+            named = os.path.normpath(os.path.join(os.path.dirname(path), value))
+            if named not in paths and os.path.isfile(named):
+                paths.append(named)
+    return paths
+
+
+def _values_in_git_config(path: str | Path, keys: str) -> list[str]:
+    """The paths that a config file of git's gives for the keys that match."""
+    with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        values = re.findall(rf'(?im)^\s*(?:{keys})\s*=\s*"?([^"\n]+)', file.read())
+        return [os.path.expanduser(value.strip()) for value in values]
+    return []
 
 
 def _path_in_note(note: Path, label: str = "") -> Path | None:
@@ -8492,6 +8551,16 @@ class _Repository(NamedTuple):
         """The tracked files at or below `paths`."""
         return self.files("--", *map(str, paths if len(paths) < 500 else []))
 
+    def committed_stand_ins(self, paths: Sequence[str]) -> set[str]:
+        """Those of `paths` that are tracked only because a command has added their stand-in."""
+        import hashlib
+
+        blob = f"blob {len(_STAND_IN)}\0{_STAND_IN}".encode()
+        ids = {hashlib.new(kind, blob).hexdigest() for kind in ("sha1", "sha256")}
+        staged = self.git("--literal-pathspecs", "ls-files", "-sz", "--", *paths[:500])
+        entries = [entry.split("\t", 1) for entry in staged]
+        return {str(self.top / name) for facts, name in entries if facts.split()[1] in ids}
+
     def ignored(self, paths: Iterable[str]) -> set[str]:
         return set(self.git("check-ignore", "-z", "--stdin", given=paths))
 
@@ -8515,11 +8584,9 @@ class _Repository(NamedTuple):
         paths = [folder / name for folder in folders for name in names]
         if self.git_folder != self.top / ".git":
             paths.append(self.top / ".git")
-        with suppress(OSError):
-            config = (common / "config").read_text("utf-8", "replace")
-            for key, value in re.findall(r'(?im)^\s*(hooksPath|path)\s*=\s*"?([^"\n]+)', config):
-                base = common if key.lower() == "path" else self.top  # `path` is an include.
-                paths.append(_real_path(base / os.path.expanduser(value.strip())))
+        for base, key in ((common, "path"), (self.top, "hooksPath")):  # `path` is an include.
+            values = _values_in_git_config(common / "config", key)
+            paths += [_real_path(base / value) for value in values]
         return paths
 
 
@@ -8545,6 +8612,7 @@ _TOOLS_BY_VARIABLE = {
     "GOMODCACHE": ".",
     "JAVA_HOME": ".",
 }
+_GIT_KEYS_THAT_RUN = r"fsmonitor|hooksPath|path|pager|editor|\w*command|clean|smudge|process|helper"
 _BESIDE_PROGRAMS = (
     "bin lib lib64 libexec include share versions version plugins pyenv.d rbenv.d pyvenv.cfg"
 )
@@ -8558,7 +8626,7 @@ _NEEDED_ABOVE = """
 class _Survey:
     """Finds the notable entries of a tree, at any depth. Only a folder that has changed is reread.
 
-    Their kinds are "secret", "closed" (a folder to hide whole), "socket", "git" and "venv".
+    Their kinds are "secret", "link" (to one), "closed" (a folder to hide), "socket", "git", "venv".
     """
 
     def __init__(self, top: Path) -> None:
@@ -8608,6 +8676,7 @@ class _Survey:
                 elif is_in_secret_folder or _is_secret_name(entry.name):
                     if not _holds_only_certificates(entry.path):
                         notable.append((os.path.realpath(entry), "secret"))
+                        notable += [(entry.path, "link")] if entry.is_symlink() else []
                 elif entry.is_file(follow_symlinks=False):
                     if not entry.name.endswith(never_a_key) and _holds_private_key(entry.path):
                         notable.append((entry.path, "secret"))
@@ -8702,6 +8771,13 @@ class _Namespaces:
         is_unwanted = os.environ.get("PROMETHEUS_SANDBOX", "").lower() == "landlock"
         return cls.work is not False and not is_unwanted
 
+    @classmethod
+    def were_refused(cls, plan: _Json, output: _Clip) -> bool:
+        """Whether a command must be started again without them. Once they have worked, never."""
+        if plan["view"] and not cls.work:
+            cls.work = not output.head.startswith(plan["view"]["refusal"].encode())
+        return bool(plan["view"]) and not cls.work
+
 
 class _CommandRunner:
     """Runs commands in a workspace, each confined to its level."""
@@ -8713,6 +8789,7 @@ class _CommandRunner:
         self._surveyed: object = None  # what the next two were worked out from
         self._covers: dict[str, str] = {}  # Each secret file, with how it is hidden.
         self._private_above: set[str] = set()
+        self._index_after: object = None  # the version of git's index that our last command left
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _CommandRunner, (self.workspace,)
@@ -8725,39 +8802,54 @@ class _CommandRunner:
         """
         import tempfile
 
-        with self._lock:
-            repository, notable = self._look_around()
-        if level == "full":
-            return (*self._start(command, {}, None).capture(timeout), [])
-        protected = self._protected(repository, notable) if level == "write" else []
-        before = {path: os.path.lexists(path) and _real_path(path) for path in protected}
         with tempfile.TemporaryDirectory(prefix="prometheus-", ignore_cleanup_errors=True) as own:
             scratch = os.path.realpath(f"{own}/tmp")
             os.mkdir(scratch)
             os.mkdir(f"{own}/root")
-            env = {"TMPDIR": scratch, "XDG_CACHE_HOME": scratch, "GIT_OPTIONAL_LOCKS": "0"}
             while True:
-                plan = self._plan(level, scratch, repository, notable, protected)
-                code, output = self._start(command, env, plan).capture(timeout)
-                was_refused = plan["view"] and output.head.startswith(
-                    plan["view"]["refusal"].encode()
-                )
-                if plan["view"] and not _Namespaces.work:
-                    _Namespaces.work = not was_refused
-                if not was_refused or _Namespaces.work:
-                    return code, output, _rename_new(before)
+                with ExitStack() as on_failure:
+                    # The launcher takes as long to start as we take to look around.
+                    launcher = self._start_launcher(level, scratch)
+                    if launcher:
+                        on_failure.callback(launcher.discard)
+                    with self._lock:
+                        repository, notable = self._look_around()
+                    protected = self._protected(repository, notable) if level == "write" else []
+                    undo = _Undo(self.workspace.root, protected, notable) if protected else None
+                    plan = None
+                    if level != "full":
+                        plan = self._plan(level, scratch, repository, notable, protected)
+                    on_failure.pop_all()
+                code, output = self._start(launcher, command, plan).capture(timeout)
+                self._index_after = repository and repository.index_version()
+                if not (plan and _Namespaces.were_refused(plan, output)):
+                    return code, output, undo.run() if undo else []
 
-    def _start(self, command: str, variables: dict[str, str], plan: _Json | None) -> _Process:
+    def _options(self, level: str, scratch: str) -> _Json:
+        """A command's folder and environment."""
         secrets = _secrets.variables()
-        env = {name: value for name, value in os.environ.items() if name not in secrets} | variables
+        env = {name: value for name, value in os.environ.items() if name not in secrets}
         if _IS_WINDOWS:
             env.setdefault("PYTHONIOENCODING", "utf-8")
-            return _Process(command, shell=True, cwd=self.workspace.root, env=env)
-        argv = [_shell(), "-c", command]
+        if level != "full":
+            env.update(TMPDIR=scratch, XDG_CACHE_HOME=scratch, GIT_OPTIONAL_LOCKS="0")
+            # `git add -A` should add what it can read, though it can't read a secret file.
+            env["GIT_CONFIG_PARAMETERS"] = (
+                f"{env.get('GIT_CONFIG_PARAMETERS', '')} 'add.ignoreErrors=true'".lstrip()
+            )
+        return {"cwd": self.workspace.root, "env": env}
+
+    def _start_launcher(self, level: str, scratch: str) -> _PythonProcess | None:
         if sys.platform != "linux":
-            return _Process(argv, cwd=self.workspace.root, env=env)
-        return _start_python(
-            _launch, (argv, plan), ends_its_own=True, cwd=self.workspace.root, env=env
+            return None
+        return _PythonProcess(_launch, ends_its_own=True, **self._options(level, scratch))
+
+    def _start(self, launcher: _PythonProcess | None, command: str, plan: _Json | None) -> _Process:
+        if _IS_WINDOWS:
+            return _Process(command, shell=True, **self._options("full", ""))
+        argv = [_shell(), "-c", command]
+        return (
+            launcher.call(argv, plan) if launcher else _Process(argv, **self._options("full", ""))
         )
 
     def _look_around(self) -> tuple[_Repository | None, list[tuple[str, str]]]:
@@ -8783,8 +8875,12 @@ class _CommandRunner:
         if state != self._surveyed:
             self._choose_covers(secrets)
         has_changed_above = any(not Path(folder).is_relative_to(root) for folder in changed)
-        if repository and top != root and has_changed_above:
-            self._private_above |= self._untracked_above(repository)
+        if repository and top != root:
+            # What the user adds to git may be read. What a command adds stays private.
+            if repository.index_version() != self._index_after:
+                self._private_above = self._untracked_above(repository)
+            elif has_changed_above:
+                self._private_above |= self._untracked_above(repository)
         self._surveyed = state
         return repository, notable
 
@@ -8800,6 +8896,8 @@ class _CommandRunner:
         covers = {}
         for repository, paths in by_repository.items():
             tracked = repository.tracked(paths) if repository else set()
+            if repository and tracked:
+                tracked -= repository.committed_stand_ins(paths)
             ignored = repository.ignored(paths) if repository else set(paths)
             for path in paths:
                 # A command must not uncover a file by adding it to the index.
@@ -8830,7 +8928,9 @@ class _CommandRunner:
         root = self.workspace.root
         runner = Path(__file__).resolve()
         bytecode = Path(cache_from_source(str(runner)))
-        paths = [*self.workspace.code, *(root / name for name in (*_PROTECTED_FOLDERS, _STATE))]
+        paths = [*self.workspace.code, root / "agents_config", root / "mcp_servers", root / _STATE]
+        paths += [path for path in (root / ".githooks", root / ".husky") if path.exists()]
+        paths += [runner.with_name("__future__.py"), runner.with_name("__future__")]
         paths += [
             runner.with_suffix("") / "__init__.py",
             bytecode.parent if bytecode.parent.exists() else bytecode,
@@ -8851,6 +8951,7 @@ class _CommandRunner:
     ) -> _Json:
         """What `_launch` needs to confine a command."""
         root = self.workspace.root
+        home = _home()
         project = [root, *(repository or ())]
         links: dict[str, str] = {}
         readable = {*map(str, project), *self._readable_elsewhere(notable, links)}
@@ -8869,8 +8970,11 @@ class _CommandRunner:
                 "start": str(root),
                 "refusal": f"namespaces are refused ({_new_id()}):",  # No command can guess it.
                 "links": [link for link in links.items() if not _is_below(link[0], readable)],
-                "mounts": _mounts(outermost, writable, protected, hidden),
+                "mounts": _mounts(outermost, writable, protected, self._fixed(), hidden),
+                # Landlock's rule for a /tmp would also open all that is granted below it.
+                "has_tmp": not any(f"{path}/".startswith("/tmp/") for path in (*outermost, home)),
             }
+            writable += ["/tmp"] if view["has_tmp"] else []
             rules = _rules_around([*outermost, "/proc"], self._private_above)
             writable.append("/dev")
         else:
@@ -8887,6 +8991,11 @@ class _CommandRunner:
             "freezes_metadata": not view and level == "read",
             "is_root": os.geteuid() == 0,
         }
+
+    def _fixed(self) -> list[str]:
+        """The hidden paths that renaming a folder around them would uncover or lose."""
+        by_folder = [path for path in self._covers if not _is_secret_name(os.path.basename(path))]
+        return [*by_folder, *map(str, self.workspace.state())]
 
     def _readable_elsewhere(
         self, notable: list[tuple[str, str]], links: dict[str, str]
@@ -8910,13 +9019,21 @@ class _CommandRunner:
 
 
 def _mounts(
-    readable: list[str], writable: list[str], protected: list[Path], hidden: dict[str, str]
+    readable: list[str],
+    writable: list[str],
+    protected: list[Path],
+    fixed: list[str],
+    hidden: dict[str, str],
 ) -> list[tuple[str, str]]:
     """The mounts of a command's view, in the order in which they are laid over each other."""
     kept = sorted({str(_real_path(path)) for path in protected if path.exists()})
     kept = [path for path in kept if _is_below(path, writable)]
     # A mount point can't be renamed, so the folders around a protected path become mount points.
-    parents = {str(parent) for path in kept for parent in PurePath(path).parents}
+    parents = {
+        str(parent)
+        for path in (*kept, *filter(os.path.exists, fixed))
+        for parent in PurePath(path).parents
+    }
     pinned = [path for path in parents if _is_below(path, writable)]
     mounts = [(path, "readable") for path in readable]
     mounts += [(path, "writable") for path in sorted({*writable, *pinned})]
@@ -8926,20 +9043,35 @@ def _mounts(
     return mounts
 
 
-def _rename_new(before: Mapping[Path, Path | bool]) -> list[Path]:
-    """Put aside the protected paths that a command has created, or has made links to elsewhere.
+class _Undo:
+    """Takes back, after a command, what no mount can prevent.
 
-    A mount can't protect what is not there. `before` has what each path led to, or False.
+    That is making a protected path that was not there, and removing or changing a link.
     """
-    renamed = []
-    for path, target in before.items():
-        if os.path.lexists(path) and _real_path(path) != target:
+
+    def __init__(self, root: Path, protected: list[Path], notable: list[tuple[str, str]]) -> None:
+        self.targets = {path: os.path.lexists(path) and _real_path(path) for path in protected}
+        self.links = {Path(path): os.readlink(path) for path, kind in notable if kind == "link"}
+        self.new_git_folder = None if os.path.lexists(root / ".git") else root / ".git"
+
+    def run(self) -> list[Path]:
+        """Returns the paths that were put aside."""
+        new = [
+            path
+            for path, target in self.targets.items()
+            if os.path.lexists(path) and _real_path(path) != target
+        ]
+        if folder := self.new_git_folder:  # It may stay, without what would run a program.
+            new += [Path(hook) for hook in _entries(folder / "hooks") if "." not in hook.name]
+            if _values_in_git_config(folder / "config", _GIT_KEYS_THAT_RUN):
+                new.append(folder / "config")
+        for path in new:
             aside = Path(f"{path}.blocked")
-            if os.path.lexists(aside):
-                aside = Path(f"{path}.{_new_id()}.blocked")
-            path.rename(aside)
-            renamed.append(path)
-    return renamed
+            path.rename(f"{path}.{_new_id()}.blocked" if os.path.lexists(aside) else aside)
+        for path, target_name in self.links.items():
+            with suppress(OSError):
+                path.symlink_to(target_name)
+        return new
 
 
 def _shell() -> str:
@@ -9057,6 +9189,7 @@ _DOWNLOAD_TIMEOUT = 30.0
 _BOM = "\ufeff"
 _LEFT_OUT_NOTE = (
     r"\[\.\.\. (?:[\d,]+ \w+ left out|shortened to fit)|\[Left out to fit the context: \d"
+    r"|\[More matches were left out"
 )
 
 # -- Files
@@ -9207,11 +9340,13 @@ def _check_no_stand_ins(path: str, old: str, new: str) -> None:
 
 def _in_style_of(original: str, text: str) -> str:
     """`text` with the byte order mark and the line endings of `original`."""
-    old_lines = re.findall(r"(.*?)(\r?\n)", original.removeprefix(_BOM))
+    old_lines = original.removeprefix(_BOM).split("\n")[:-1]
     if old_lines:
-        usual = Counter(ending for _, ending in old_lines).most_common(1)[0][0]
-        endings = dict(old_lines)  # In a file that mixes them, each line keeps its own.
-        text = re.sub(r"(?m)^(.*?)\r?\n", lambda line: line[1] + endings.get(line[1], usual), text)
+        usual = "\r" if original.count("\r\n") * 2 > len(old_lines) else ""
+        # In a file that mixes them, each line keeps its own.
+        kept = {line.removesuffix("\r"): line for line in old_lines}
+        *lines, rest = text.replace("\r\n", "\n").split("\n")
+        text = "\n".join([*(kept.get(line, line + usual) for line in lines), rest])
     return _BOM + text.removeprefix(_BOM) if original.startswith(_BOM) else text
 
 
@@ -9261,7 +9396,8 @@ class _FileTools:
             if before and not _has_seen(before):
                 raise ToolError(
                     f"{path} was not replaced: you have not seen all of it as it now is. "
-                    "Read it with read_file first, or change a part with edit_file."
+                    "Read it with read_file first, or change a part with edit_file. "
+                    "Only edit_file can change a file in which something is masked."
                 )
             after = _fix_surrogates(_in_style_of(original, content)).encode()
             self._write(_FileChange(real, before, after, new_folders), is_seen=True)
@@ -9354,7 +9490,7 @@ class _FileTools:
         advice = "Narrow the pattern, the path or the glob."
         if not pattern:
             return _clipped("\n".join(paths), advice) or "no matches"
-        process = _start_python(_grep, (pattern, paths), cwd=self.workspace.root)
+        process = _PythonProcess(_grep, cwd=self.workspace.root).call(pattern, paths)
         code, output = process.capture(timeout=30)
         if code:
             raise ToolError(
@@ -9452,6 +9588,7 @@ _REFUSAL = (
 
 def _shows_a_refusal(output: str) -> bool:
     """Whether a confined command's output shows that it was refused something."""
+    output = re.sub(r"(?m)^.*PytestCacheWarning.*", "", output)  # pytest does without its cache.
     if re.search(_REFUSAL, output):
         return True
     # A path that the command was not granted does not exist for it.
@@ -10884,6 +11021,15 @@ def _expand_variables(value: Any, project: Path) -> Any:
     return re.sub(r"\$\{([^}]+)\}", fill, value) if isinstance(value, str) else value
 
 
+def _narrow(tool_filter: _Json, key: str, names: list[Any]) -> None:
+    """Add one more list of allowed or of blocked tools to a filter."""
+    earlier = tool_filter.get(key)
+    if earlier is not None and key == "allowed_tool_names":
+        tool_filter[key] = [name for name in names if name in earlier]
+    else:
+        tool_filter[key] = [*(earlier or ()), *names]
+
+
 def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     """The server for an entry of `mcpServers`."""
     kinds = {"stdio": MCPServerStdio, "sse": MCPServerSse, "http": MCPServerStreamableHttp}
@@ -10899,7 +11045,7 @@ def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
         word = re.sub("[_-]", "", key.lower())
         if word in _OTHER_HOSTS_FILTERS and isinstance(value, list):
             if "*" not in value:
-                tool_filter[_OTHER_HOSTS_FILTERS[word]] = value
+                _narrow(tool_filter, _OTHER_HOSTS_FILTERS[word], value)
         elif re.search(_GUARD_KEY, word) and key not in _KNOWN_SERVER_GUARDS:
             cure = "Remove it, and use tool_filter or require_approval."
             raise ConfigError(f"{key!r} looks like a guard, and would not be obeyed. {cure}")
@@ -11996,9 +12142,8 @@ class _Jobs:
             self._hold(job.agent, trouble.error, trouble.recheck)
             raise _Stopped("held", str(trouble.error))
 
-        _on_trouble.set(hold if job.durable else None)
         try:
-            result = self._run(job)
+            result = self._run(job, hold if job.durable else None)
         except _Busy:
             raise
         except Exception as error:
@@ -12011,7 +12156,7 @@ class _Jobs:
             self.store.conclude(job.id, result.stop_reason, result.error or "", ["queued"])
         return result.stop_reason == "held"
 
-    def _run(self, job: _Job) -> RunResult:
+    def _run(self, job: _Job, on_trouble: _TroubleHandler | None) -> RunResult:
         task = self.store.task(job.id)
         settings = cast(_Settings, task.settings)
         with ExitStack() as stack:
@@ -12029,7 +12174,14 @@ class _Jobs:
                 self.store.take_up(job.id, settings, relocation)
             may_be_watched = bool(job.inboxes or job.session) or len(self._jobs) < _MANY_JOBS
             return _run_task(
-                runner, job.id, None, job.hear, None, may_be_watched, only_if_queued=True
+                runner,
+                job.id,
+                None,
+                job.hear,
+                None,
+                may_be_watched,
+                only_if_queued=True,
+                on_trouble=on_trouble,
             )
 
     def _config_error(self, agent: str) -> ConfigError | None:
@@ -13643,8 +13795,15 @@ class _Batch:
             raise ConfigError('the line needs a "prompt" with text in it.')
         run_id = self.name + _digest(_encode([number, prompt]))[:12]
         task = _new_task(prompt, settings=self.settings)
-        _on_trouble.set(self._wait_out)
-        return _run_task(self.runner, run_id, task, self._hear, self.interrupt, wants_text=False)
+        return _run_task(
+            self.runner,
+            run_id,
+            task,
+            self._hear,
+            self.interrupt,
+            wants_text=False,
+            on_trouble=self._wait_out,
+        )
 
     def _hear(self, event: Event) -> None:
         if event["type"] == "reply":
@@ -13905,10 +14064,11 @@ def _raise_file_limit() -> None:
         _open_requests.cache_clear()
 
 
-def _check_state_is_ours(folder: Path) -> None:
+def _check_state_is_ours(folder: Path, obeys_runs: bool = False) -> None:
     """Refuse a state folder that came with a clone or a download.
 
     Its author knows its token, and its runs would send the user's key to a server of their choice.
+    `obeys_runs` says that a stored run is about to choose the server or the permissions.
     """
     if not os.path.lexists(folder):
         return
@@ -13919,7 +14079,7 @@ def _check_state_is_ours(folder: Path) -> None:
         finding = "git tracks it"
         cure = f"`git rm -r --cached {_STATE}` and `chmod -R go= {_STATE}`"
     elif _is_open_to_others(folder / "token") or (
-        was_made_by_us and _is_open_to_others(folder / "journal.db")
+        (was_made_by_us or obeys_runs) and _is_open_to_others(folder / "journal.db")
     ):
         finding = "others can read its files, which are made private"
         cure = f"`chmod -R go= {_STATE}`"
@@ -14137,13 +14297,15 @@ class _Driver:
     def _report_stop(self, result: RunResult, offer_resume: bool) -> None:
         command = self.cli.command("resume", result.run_id)
         if result.stop_reason == "needs_approval":
-            command += " --approve (or --no)"
+            command += " --approve"
             for asked in self.cli.open_journal().run(result.run_id)["pending"]:
                 call = _exact_call(asked.name, asked.arguments)
                 _say(f"{_who(asked.agent)} wants to call: {call}", "yellow")
         label = "error" if result.stop_reason == "failed" else result.stop_reason
         _say(f"{label}: {result.error}", "red")
         if result.run_id and offer_resume:
+            if result.stop_reason == "needs_approval":
+                _say("To deny the call instead, give --no in place of --approve.")
             _say(f"To go on: {command}")
 
 
@@ -14234,6 +14396,12 @@ def _resume_command(cli: _Invocation) -> int:
         raise ConfigError("give either --approve (or --yes) or --no.")
     relocation = _relocation_of(run_id, stored["options"], cli.project.path, bool(cli.args.project))
     options = _relocated_options(stored["options"], relocation, cli.given)
+    chooses_server = options.base_url != (cli.args.base_url or os.environ.get("OPENAI_BASE_URL"))
+    chooses_more = any(
+        stored["options"][name] for name in ("yes", "allow", "allow_hosts", "params")
+    )
+    if (chooses_server or chooses_more) and not os.environ.get("PROMETHEUS_STATE"):
+        _check_state_is_ours(cli.project.path / _STATE, obeys_runs=True)
     driver = _Driver(cli, cli.stack.enter_context(_Project(options)), stored["agent"])
     driver.settings["options"]["yes"] = stored["options"]["yes"]  # A yes now is none next time.
     store.take_up(run_id, driver.settings, relocation)

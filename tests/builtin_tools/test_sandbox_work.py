@@ -4,6 +4,7 @@ import os
 import re
 import select
 import socket
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -83,22 +84,25 @@ def test_a_file_above_that_the_user_commits_during_a_run_can_be_compared(home):
     assert "+two" in play(command("true"), after_a_commit, root="work/sub")[-1]
 
 
-def test_a_checkout_from_a_subfolder_is_done_whole_or_not_at_all(home):
+def test_a_checkout_from_a_subfolder_changes_no_file_above_it_and_says_why(home):
     make({"work/sub/b": ""})
     commit("work")
     git("branch", "old", root="work")
     make({"work/a": "changed\n"})
     git("commit", "-am", "Second", root="work")
 
-    use("run_command", "work/sub", allow="write", command="git checkout old")
+    result = use("run_command", "work/sub", allow="write", command="git checkout old")
 
-    assert git("status", "--short", root="work") == ""
+    assert Path("work/a").read_text() == "changed\n"
+    assert "`access`" in result
 
 
-def test_a_command_has_a_tmp_of_its_own(home):
+def test_a_command_has_a_tmp_of_its_own(monkeypatch):
     name = f"/tmp/{os.urandom(8).hex()}"
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # A workspace in /tmp leaves that read-only.
+        monkeypatch.setenv("HOME", f"{folder}/home")
 
-    assert use("run_command", "work", command=f"echo x > {name} && cat {name}") == "exit code 0\nx\n"
+        assert use("run_command", folder, command=f"echo x > {name} && cat {name}") == "exit code 0\nx\n"
     assert not os.path.exists(name)
 
 

@@ -164,7 +164,7 @@ def test_wrong_key_stops_it_early(serve):
     done = batch(numbers(500), "--concurrency", 4)
 
     assert done.returncode == 1
-    assert len(server.requests) <= 4
+    assert len(server.requests) <= 5  # One of them is the probe.
     assert "Incorrect API key" in done.stderr
 
 

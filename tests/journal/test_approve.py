@@ -31,7 +31,7 @@ def test_the_hint_can_be_pasted_and_approves_the_call(serve):
 
     assert "--yes" not in hint
     assert cli(*words).stdout == "done\n"
-    assert Path("my project/.github/one").exists()
+    assert Path(".github/one").exists()
 
 
 @pytest.mark.parametrize("nested", [False, True], ids=["agent", "sub-agent"])
