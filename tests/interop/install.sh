@@ -33,7 +33,7 @@ from_npm() {
 
 install_venv() {
     part venv from_pypi pytest==9.2.0 openai==3.77.0 pydantic==2.14.4 mcp==2.4.1 'dask[distributed]==2026.11.0' \
-        playwright==1.66.1 jsonschema==4.26.0 build==1.6.1
+        playwright==1.66.1 jsonschema==4.26.0 build==1.6.1 anthropic==2.25.0
 }
 
 install_mcp1() {

@@ -20,7 +20,7 @@ SETTINGS = {"temperature": 0, "max_tokens": 100}
 WEATHER = "What is the weather in Paris?"
 
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-# On Responses, llama.cpp ignores the format that is asked for, and this model can't keep to one unaided.
+# On the other APIs, llama.cpp ignores the format that is asked for, and this model can't keep to one unaided.
 chat_only = pytest.mark.parametrize("model", ["chat"], indirect=True)
 
 
@@ -64,7 +64,7 @@ def window(url):
     return properties(url)["default_generation_settings"]["n_ctx"]
 
 
-@pytest.fixture(params=["chat", "responses"])
+@pytest.fixture(params=["chat", "responses", "messages"])
 def model(request, url):
     return OpenAIModel("tiny", base_url=url, api=request.param, **SETTINGS)
 
@@ -121,7 +121,7 @@ def test_the_command_line_completes_a_task_with_a_tool(model, streamed):
     out, log = command_line(model, "Forecaster", WEATHER, "-vv", *["--json"] * streamed)
 
     assert ('"stream":true' in log) == streamed
-    assert {"chat": "/v1/chat/completions", "responses": "/v1/responses"}[model.api] in log
+    assert {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}[model.api] in log
     if streamed:
         events = [json.loads(line) for line in out.splitlines()]
         out = events[-1]["output"]
@@ -148,7 +148,7 @@ def test_a_schema_file_gives_json_on_standard_output(model):
     assert json.loads(out) == {"name": "Ada", "age": 36}
 
 
-@pytest.mark.parametrize("model", ["responses"], indirect=True)
+@pytest.mark.parametrize("model", ["responses", "messages"], indirect=True)
 def test_an_ignored_format_gives_a_valid_answer_or_none(model):
     result, _ = run(model, "Ada is 36 years old. Give her name and age.", output_type=Person)
 

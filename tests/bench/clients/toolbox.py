@@ -6,6 +6,7 @@ BASE_URL = os.environ["OPENAI_BASE_URL"]
 API_KEY = os.environ["OPENAI_API_KEY"]
 MAX_TURNS = 200
 PAGE = "The titan hid the fire in a stalk of fennel, and carried it down.\n" * 32
+RESULT_SIZE = 2048
 CALLS = []
 
 
@@ -18,7 +19,7 @@ def make_tool(name):
             limit: The most entries to give.
         """
         CALLS.append(name)
-        return f"tool-result of {name} for {query}, up to {limit}:\n{PAGE}"[:2048]
+        return f"tool-result of {name} for {query}, up to {limit}:\n{PAGE}"[:RESULT_SIZE]
 
     lookup.__name__ = lookup.__qualname__ = name
     return lookup
