@@ -583,8 +583,8 @@ class RunResult:
 # -- Events
 
 # Each type of event, with its own fields. Every event also has `type`, `run_id`, `agent` and
-# `depth`, which is 0 for the run itself and 1 for an agent that it calls. All but "text" are
-# journalled, and have `time` and `seq`.
+# `depth`, which is 0 for the run itself and 1 for an agent that it calls. All but "text" and
+# "tool_output" are journalled, and have `time` and `seq`.
 #
 # A new type needs a line here, and a call of `_Run.emit`. It then reaches listeners, the journal,
 # `--json` and `show`. Only if it changes the state of a run does `_Transcript.apply` need a case.
@@ -598,6 +598,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "approval_needed": {"call_id", "name", "arguments", "setting"},
     "approval": {"call_id", "approved"},
     "tool_started": {"call_id", "name", "arguments"},
+    "tool_output": {"call_id", "text"},
     "tool_finished": {"call_id", "name", "arguments", "content", "failed", "seconds"},
     "answer": {"valid", "output", "feedback"},
     "check": {"command", "passed", "output", "seconds"},
@@ -609,6 +610,8 @@ _OPTIONAL_FIELDS = {
     "estimated_tokens",  # reply: a guess, if the server reported no usage
     "prompt_size",  # reply: the prompt's characters, if `prompt_tokens` counts just those
     "facts",  # tool_finished: see `Message`
+    "diff",  # approval_needed, tool_finished: the change to a file, as a unified diff
+    "why",  # approval: the reason that came with a denial
     "user_messages_dropped",  # context_trimmed: how many, this time
     "memory",  # context_trimmed: see `_Room`
     "blameless",  # run_finished: it failed, and not because of its prompt
@@ -2319,6 +2322,12 @@ class _CallContext:
     def note(self, **facts: Any) -> None:
         """Attach JSON facts to the call's result, for later calls to find."""
 
+    def show_diff(self, make: Callable[[], str]) -> None:
+        """Give those who watch or approve the call its diff. It is made only if need be."""
+
+    def show_output(self, text: str) -> None:
+        """Give those who watch the latest output of a call that is under way."""
+
     def known_facts(self) -> list[_Json] | None:
         """The facts of the results that the model can see, or None if there is no model."""
         return None
@@ -2516,6 +2525,7 @@ class ToolRegistry(_Closing):
         self.local: dict[str, Tool] = {}  # all that don't come from a server
         self.servers: list[_ToolServer] = []
         self.agents: list[Any] = []
+        self.briefings: list[Callable[[], str]] = []  # Each gives a part of the system prompt.
         self.add(tools)
 
     def add(self, source: Any) -> None:
@@ -2529,6 +2539,7 @@ class ToolRegistry(_Closing):
         elif isinstance(source, ToolRegistry):
             self.add([*source.local.values(), *source.servers])
             self.agents += source.agents
+            self.briefings += [new for new in source.briefings if new not in self.briefings]
         elif isinstance(source, _ToolServer):
             if source not in self.servers:
                 self.servers.append(source)
@@ -5301,6 +5312,7 @@ class _Transcript:
         self.pending: dict[str, ToolCall] = {}
         self.started: set[str] = set()
         self.approved: dict[str, bool] = {}
+        self.denials: dict[str, str | None] = {}  # the reasons that the user gave
         # The answers.
         self.unjudged: str | None = None  # the `finish` of an answer that waits to be judged
         self.valid_turns: list[int] = []
@@ -5348,6 +5360,7 @@ class _Transcript:
                 self._add_result(event)
             case "approval":
                 self.approved[event["call_id"]] = event["approved"]
+                self.denials[event["call_id"]] = event.get("why")
             case "answer":
                 self._add_verdict(event)
             case "context_trimmed":
@@ -5971,8 +5984,11 @@ class _RunStore:
         return [run_id for (run_id,) in self._db.query(query, start, f"{start}~")]
 
     def find(self, prefix: str) -> str:
-        """The id of the one run that starts with `prefix`. Raises ConfigError."""
+        """The id of the one run that starts with `prefix`; for "last", of the newest."""
         ids = self.ids_starting_with(prefix)
+        if prefix.strip().lower() == "last":
+            newest = self._db.query("SELECT id FROM runs ORDER BY number DESC LIMIT 1")
+            ids = [run_id for (run_id,) in newest]
         if not ids:
             raise ConfigError(f"there is no run {_brief(prefix)!r}. `runs` lists them.")
         if len(ids) > 1:
@@ -5980,6 +5996,24 @@ class _RunStore:
                 f"several runs start with {prefix!r}: {', '.join(ids)}. Give more of the id."
             )
         return ids[0]
+
+    def session_named(self, name: str) -> tuple[str, str | None]:
+        """The session that a name stands for, and the run, if it is by a run's id that it does.
+
+        A run that began outside any session is the start of the one that has its id as a name.
+        """
+        is_session = self._db.query("SELECT 1 FROM runs WHERE session = ? LIMIT 1", name)
+        if re.fullmatch(r"last|[\da-f]{6,}", name):
+            with suppress(ConfigError):
+                row = self._row(self.find(name))
+                if not is_session or row.id == name:
+                    return row.session or row.id, row.id
+        return name, None
+
+    def runs_of(self, session: str) -> list[str]:
+        """The ids of a session's runs, oldest first."""
+        query = "SELECT id FROM runs WHERE session = ? OR id = ? ORDER BY number"
+        return [run_id for (run_id,) in self._db.query(query, session, session)]
 
     def describe(self, run_id: str) -> _Json:
         """A run as the public interfaces show it."""
@@ -6096,8 +6130,11 @@ class _RunStore:
         messages: list[Message] = []
         room = None
         counts: list[tuple[str, tuple[int, int]]] = []
-        query = "SELECT id, status FROM runs WHERE session = ? AND number < ? ORDER BY number"
-        for run_id, status in self._db.query(query, name, before):
+        query = (
+            "SELECT id, status FROM runs WHERE (session = ? OR id = ?) AND number < ? "
+            "ORDER BY number"
+        )
+        for run_id, status in self._db.query(query, name, name, before):
             transcript = self._transcript(run_id)
             if status == "failed" and not (transcript.turns or transcript.is_blameless):
                 continue  # A prompt that the server refused would be refused again.
@@ -6264,7 +6301,12 @@ class _RunStore:
             self._move_files(run_id, relocation, settings=settings)
 
     def decide(
-        self, run_id: str, approved: bool, call_id: str | None = None, server: str | None = None
+        self,
+        run_id: str,
+        approved: bool,
+        call_id: str | None = None,
+        server: str | None = None,
+        why: str | None = None,
     ) -> None:
         """Answer the approvals that a run waits for, or one of them.
 
@@ -6277,6 +6319,7 @@ class _RunStore:
                 raise _Busy(f"the call {_brief(call_id)!r} is not waiting for approval.")
             for seq, question in enumerate(asked, len(events) + 1):
                 fields = {"call_id": question.call_id, "approved": approved}
+                fields.update({"why": why} if why else {})
                 answer = _new_event("approval", question.run_id, question.agent, fields)
                 self._append(run_id, Event(answer, seq=seq))
             if server:
@@ -6370,10 +6413,8 @@ class _RunStore:
         cutoff = time.time() - days * 86400
         deleted = 0
         with self._db.shrinking():
-            runs = self._db.query("SELECT id, session FROM runs")
-            live = {
-                session for run_id, session in runs if session and self._is_live(run_id, cutoff)
-            }
+            runs = self._db.query("SELECT id, ifnull(session, id) FROM runs")
+            live = {session for run_id, session in runs if self._is_live(run_id, cutoff)}
             old = [run_id for run_id, session in runs if session not in live]
             for start in range(0, len(old), 8):  # A large transaction would need free space.
                 with self._db.transaction():
@@ -6562,7 +6603,7 @@ class _Prepared:
 
     def system_prompt(self, own: str | None) -> str:
         """The runner's own system prompt, followed by how to answer."""
-        parts = [own]
+        parts = [own, *(_secrets.mask_result(briefing()) for briefing in self.registry.briefings)]
         if self.strategy:
             parts.append(self.strategy.instruction)
         if self.check:
@@ -6785,10 +6826,11 @@ class _Run:
             except Exception as error:
                 self.abort(error)
 
-    def emit_text(self, text: str) -> None:
-        """Tell the listener of a piece of a reply. It is not stored: the reply will hold it all."""
+    def emit_text(self, text: str, kind: str = "text", **fields: Any) -> None:
+        """Tell the listener of a piece of a reply or a result. Only the whole will be stored."""
         depth = len(self.lineage) - 1
-        event = Event(type="text", run_id=self.id, agent=self.runner.name, depth=depth, text=text)
+        name = self.runner.name
+        event = Event(type=kind, run_id=self.id, agent=name, depth=depth, text=text, **fields)
         with self.stream.lock:
             try:
                 if self.stream.listener and not self.is_over:
@@ -7184,10 +7226,17 @@ class _ToolCalls:
         context = _RunCallContext(self.run, call)
         try:
             called, arguments, setting = self._check(call, context)
+            must_ask = setting and call.id not in self.run.transcript.approved
+            preview = context.call(context.diff) if must_ask else {}
         except Exception as error:
             return functools.partial(self._fail, call, _explain(error))
-        if not self._approve(call, setting):
+        if must_ask:
+            self._ask(call, str(setting), preview)
+        # An answer that was given before a resume still holds.
+        if not self.run.transcript.approved.get(call.id, not must_ask):
             denial = "the user denied this call. Don't try it again, or in another way."
+            if why := self.run.transcript.denials.get(call.id):
+                denial = f"the user denied this call, and said: {why}"
             return functools.partial(self._fail, call, denial)
         return functools.partial(self._invoke, call, context, called, arguments)
 
@@ -7206,11 +7255,9 @@ class _ToolCalls:
             setting = "--yes"
         return called, arguments, setting or None
 
-    def _approve(self, call: ToolCall, setting: str | None) -> bool:
-        """Whether the call may run. An answer that was given before a resume still holds."""
+    def _ask(self, call: ToolCall, setting: str, preview: _Json) -> None:
+        """Have the call approved or denied. The answer goes into the transcript."""
         run = self.run
-        if call.id in run.transcript.approved or not setting:
-            return run.transcript.approved.get(call.id, True)
         approve = next(filter(None, (above.runner.approve for above in run.lineage)), None)
         with run.asking:  # Parallel sub-agents ask one at a time.
             run.scope.check()
@@ -7220,6 +7267,7 @@ class _ToolCalls:
                 name=call.name,
                 arguments=call.arguments,
                 setting=setting,
+                **preview,
             )
             if not approve:
                 raise _Stopped(
@@ -7229,10 +7277,11 @@ class _ToolCalls:
                 )
             try:
                 answer = _run_stoppably(lambda: _call_and_await(approve, copy.deepcopy(call)))
+            except ToolError as denial:
+                return run.emit("approval", call_id=call.id, approved=False, why=str(denial))
             except Exception as error:
                 run.abort(error)
             run.emit("approval", call_id=call.id, approved=bool(answer))
-        return run.transcript.approved.get(call.id, False)
 
     def _invoke(
         self, call: ToolCall, context: _RunCallContext, called: Tool, arguments: _Json
@@ -7252,17 +7301,18 @@ class _ToolCalls:
             if error is run.stream.crash:
                 raise _Stopped("failed") from None
             return self._fail(call, _explain(error), _seconds_since(started))
-        self._finish(call, content, context.failed, _seconds_since(started), context.facts)
+        extras = {"facts": context.facts, **context.diff()}
+        self._finish(call, content, context.failed, _seconds_since(started), extras)
 
     def _fail(self, call: ToolCall, problem: str, seconds: float = 0) -> None:
         self._finish(call, f"error: {_fix_surrogates(problem)}", True, seconds, {})
 
     def _finish(
-        self, call: ToolCall, text: str, failed: bool, seconds: float, facts: _Json
+        self, call: ToolCall, text: str, failed: bool, seconds: float, extras: _Json
     ) -> None:
         content = _secrets.mask_result(text)
         if content != text:
-            facts = {"masked": True}  # The others may be about what the model now does not see.
+            extras["facts"] = {"masked": True}  # The others may be about what is now hidden.
         outcome = hash((call.name, str(sorted(call.arguments.items())), content))
         with self.run.stream.lock:
             self.outcomes[outcome] += 1
@@ -7280,7 +7330,7 @@ class _ToolCalls:
                     content=content,
                     failed=failed,
                     seconds=seconds,
-                    **({"facts": facts} if facts else {}),
+                    **{name: value for name, value in extras.items() if value},
                 )
 
 
@@ -7290,6 +7340,7 @@ class _RunCallContext(_CallContext):
     def __init__(self, run: _Run, call: ToolCall) -> None:
         self._run = run
         self._call_id = call.id
+        self._make_diff: Callable[[], str] | None = None
         self.facts: _Json = {}
         self.failed = False
 
@@ -7306,6 +7357,18 @@ class _RunCallContext(_CallContext):
 
     def note(self, **facts: Any) -> None:
         self.facts.update(facts)
+
+    def show_diff(self, make: Callable[[], str]) -> None:
+        self._make_diff = make
+
+    def diff(self) -> _Json:
+        """The field that an event gets for the call's diff, if it has one."""
+        is_watched = self._run.stream.listener or self._run.stream.store
+        text = self._make_diff() if self._make_diff and is_watched else ""
+        return {"diff": _secrets.mask_result(text)} if text else {}
+
+    def show_output(self, text: str) -> None:
+        self._run.emit_text(_secrets.mask_result(text), "tool_output", call_id=self._call_id)
 
     def known_facts(self) -> list[_Json]:
         known = []
@@ -7587,7 +7650,14 @@ class AgentRunner(_Closing):
         """This agent as another's tool, which takes `inputs`."""
         inputs = {"type": "string", "description": "The whole task: the agent sees nothing else."}
         schema = {**_with_required({}, {"inputs": inputs}), "additionalProperties": False}
-        description = self.description or f"Hand a task to the agent {self.name}."
+        returns = "text"
+        if output := self.prepared.output:
+            fields = "" if output.is_wrapped else ", ".join(output.offered.get("properties", ()))
+            returns = f"JSON with {fields}" if fields else "JSON"
+        about = (
+            f"Hands a task to the agent {self.name}, which works on its own and returns {returns}."
+        )
+        description = f"{about} It takes: {self.description}" if self.description else about
         return Tool(_legal_name(self.name), description, schema, self._run_as_tool, resumable=True)
 
     def _run_as_tool(self, inputs: str) -> Any:
@@ -7623,6 +7693,13 @@ class _Clip:
         with stream:
             while not self.is_closed and (block := stream.read1(_BLOCK)):
                 self.write(block)
+
+    def last_lines(self) -> str:
+        """The latest whole lines. One that is still being written may hold half a secret."""
+        lines = (self.head + self.tail)[-2000:].splitlines(keepends=True)
+        first = 1 if self.size > 2000 else 0
+        whole = [line for line in lines[first:] if line.endswith((b"\n", b"\r"))]
+        return "".join(map(_decode_output, whole[-5:]))
 
     def text(self, advice: str = "") -> str:
         """What was kept. `advice` says how to get at the rest."""
@@ -7722,9 +7799,23 @@ class _Process:
     def capture(self, timeout: float) -> tuple[int | str, _Clip]:
         """Wait for its end. Returns its exit code, or why it was stopped; and its output."""
         output = _Clip()
+        has_ended = threading.Event()
+
+        def report_output() -> None:
+            reported = 0
+            while not has_ended.wait(0.5):
+                if output.size > reported:
+                    reported = output.size
+                    with suppress(_Stopped):
+                        _call_context.get().show_output(output.last_lines())
+
         reader = _start_detached(output.drain, self.popen.stdout)
-        with closing(self), _CancelScope(timeout, on_stop=self.kill) as scope:
-            code = self.popen.wait()
+        _start_thread(report_output)
+        try:
+            with closing(self), _CancelScope(timeout, on_stop=self.kill) as scope:
+                code = self.popen.wait()
+        finally:
+            has_ended.set()
         with suppress(OSError):
             if self.popen.stdin:
                 self.popen.stdin.close()
@@ -8272,11 +8363,14 @@ _SETTINGS_WITH_KEYS = (
     ".cursor/mcp.json",
     ".git/config",
 )
-# What is written in these folders runs later, outside the sandbox.
+# What is written under these names runs later, outside the sandbox, or instructs later runs.
 _CODE_FOLDERS = (
     ".git .githooks .husky .github .vscode .venv site-packages __pycache__ "
-    "agents_config mcp_servers"
+    "agents_config mcp_servers .agents .claude agents.md claude.md"
 ).split()
+# These instruct the agents that come later.
+_INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md")
+_SKILL_FOLDERS = (".agents/skills", ".claude/skills")
 _LOGINS_AT_HOME = (".docker/config.json", ".kube", ".azure", ".config/gh", ".config/gcloud")
 _STATE_FILES = ("journal.db", "token", "prometheus.log", "server.log")
 
@@ -8342,6 +8436,11 @@ class _Workspace:
 
     def locate(self, path: str) -> Path:
         """The real path for one that the model gave. Raises ToolError if it is off limits."""
+        real = self.check_readable(path)
+        self.learn_secrets()
+        return real
+
+    def check_readable(self, path: str | Path) -> Path:
         given = self.root / os.path.expanduser(path)
         real = _real_path(given)
         # A loop of links ends the resolving early, with what follows it left unresolved.
@@ -8351,11 +8450,14 @@ class _Workspace:
         is_hidden = any(_is_within(real, hidden) for hidden in self._hidden_near(real))
         if has_secret_name or is_hidden or _holds_private_key(real):
             raise ToolError(f"{path} is refused: it may hold secrets. Go on without it.")
+        return real
+
+    def learn_secrets(self) -> None:
+        """Have the values in secret files masked, since any other file may repeat one."""
         self.remember_settings()
-        if not self._has_been_walked:  # Any file may repeat a value from a secret one elsewhere.
+        if not self._has_been_walked:
             self._has_been_walked = True
             deque(itertools.islice(self.walk(()), 100_000), maxlen=0)
-        return real
 
     def locate_file(self, path: str) -> Path:
         """Like `locate`, for a regular file that must exist."""
@@ -8421,11 +8523,28 @@ class _Workspace:
                         _secrets.remember_file(folder / name)
         return hidden
 
+    def repository(self) -> _Repository | None:
+        """The repository that the workspace is in, unless that may hold the whole home folder."""
+        repository = _Repository.around(self.root)
+        if not repository:
+            return None
+        tops = {repository.top, repository.common_folder.parent} - {self.root}
+        return None if any(map(_home().is_relative_to, tops)) else repository
+
+    def instructions(self) -> list[Path]:
+        """The paths, present or not, from which agents here take instructions."""
+        paths = [self.root / name for name in (*_INSTRUCTION_FILES, *_SKILL_FOLDERS)]
+        for name in _SKILL_FOLDERS:
+            for skill in _entries(self.root / name):
+                paths += [Path(skill), Path(skill, "SKILL.md")]  # Either may be a link.
+        return paths
+
     def runs_later(self, path: str) -> bool:
         """Whether what is written to `path` could later run outside the sandbox."""
         real = self.locate(path)
         names = {_folded(name) for name in (*self.parts(real), *self.parts(self.root / path))}
         places = {*self.code, *(_real_path(self.root / name) for name in _CODE_FOLDERS)}
+        places.update(map(_real_path, self.instructions()))
         if repository := _Repository.around(self.root):
             places.update(repository.hooks_and_config())
         is_in_place = any(_is_within(real, place) for place in places)
@@ -8855,11 +8974,7 @@ class _CommandRunner:
     def _look_around(self) -> tuple[_Repository | None, list[tuple[str, str]]]:
         """The repository that commands may use, and what is notable in it or in the workspace."""
         root = self.workspace.root
-        repository = _Repository.around(root)
-        if repository:
-            tops = {repository.top, repository.common_folder.parent} - {root}
-            if any(map(_home().is_relative_to, tops)):
-                repository = None  # It may hold all that is in the home folder.
+        repository = self.workspace.repository()
         top = repository.top if repository else root
         if not self._survey or self._survey.top != str(top):
             self._survey = _Survey(top)
@@ -8929,6 +9044,7 @@ class _CommandRunner:
         runner = Path(__file__).resolve()
         bytecode = Path(cache_from_source(str(runner)))
         paths = [*self.workspace.code, root / "agents_config", root / "mcp_servers", root / _STATE]
+        paths += self.workspace.instructions()
         paths += [path for path in (root / ".githooks", root / ".husky") if path.exists()]
         paths += [runner.with_name("__future__.py"), runner.with_name("__future__")]
         paths += [
@@ -9184,6 +9300,8 @@ _LEVELS = ("read", "write", "full")
 _MAX_FILE = 32 * 2**20  # A larger file can't be changed, since undo keeps a copy.
 _MAX_SEEN_FILE = 4 * 2**20  # No model can see all of a larger file, so we don't keep track.
 _MAX_MATCHES = 200
+_MORE_MATCHES = "[More matches were left out. Narrow the pattern, the path or the glob.]"
+_MAX_LINE = 5000  # In a file of several pages, a longer line is cut.
 _MAX_DOWNLOAD = 5 * 2**20
 _DOWNLOAD_TIMEOUT = 30.0
 _BOM = "\ufeff"
@@ -9223,7 +9341,7 @@ def _skip_lines(file: IO[bytes], count: int) -> int:
 def _read_lines(
     file: IO[bytes], path: str, start_line: int, end_line: int | None
 ) -> tuple[str, list[list[int]]]:
-    """A range of a file's lines, clipped if it is long; and the ranges of bytes that it shows."""
+    """A page of a file's lines, and the ranges of bytes that it shows."""
     _decode_text(file.read(1024), path, whole=False)
     file.seek(0)
     start = _skip_lines(file, start_line - 1)
@@ -9236,77 +9354,388 @@ def _read_lines(
     file.seek(start)
     if end - start <= _MAX_OUTPUT:
         return _decode_text(file.read(end - start), path).removeprefix(_BOM), [[start, end]]
-    head = file.read(_MAX_OUTPUT * 3 // 4)
-    head = head[: head.rfind(b"\n") + 1] or head
-    file.seek(end - _MAX_OUTPUT // 4)
-    tail = file.read(_MAX_OUTPUT // 4)
-    tail = tail.partition(b"\n")[2] or tail.lstrip(bytes(range(0x80, 0xC0)))
-    advice = "This line is too long: use a command"
-    if whole_lines := head.count(b"\n"):
-        advice = f"Read on with start_line={start_line + whole_lines}"
-    gap = _gap_note(f"{end - start - len(head) - len(tail):,} bytes left out. {advice}.")
-    text = _decode_text(head, path, whole=False).removeprefix(_BOM) + gap + _decode_text(tail, path)
-    return text, [[start, start + len(head)], [end - len(tail), end]]
+    is_one_line = _skip_lines(file, 1) >= end
+    file.seek(start)
+    page: list[str] = []
+    size = 0
+    ranges = [[start, start]]
+    while file.tell() < end:
+        number = start_line + len(page)
+        line_start = file.tell()
+        line = file.readline(_MAX_LINE + 1)
+        is_whole = len(line) <= _MAX_LINE or line.endswith(b"\n")
+        if is_whole:
+            text = _decode_text(line, path)
+        else:
+            file.seek(line_start)
+            kept = file.read(_MAX_OUTPUT - 200 if is_one_line else 500)
+            left_out = _skip_lines(file, 1) - line_start - len(kept)
+            advice = "Use a command or search_files." if is_one_line else "Read it alone for more."
+            note = _gap_note(f"{left_out:,} bytes left out of line {number}. {advice}")
+            text = _decode_text(kept, path, whole=False) + note
+        size += len(line) if is_whole else len(text)
+        if size > _MAX_OUTPUT - 200 and page:
+            page.append(
+                _gap_note(f"{end - line_start:,} bytes left out. Read on with start_line={number}.")
+            )
+            break
+        page.append(text)
+        if is_whole:
+            ranges[-1][1] = file.tell()
+        else:
+            ranges.append([file.tell(), file.tell()])
+    return "".join(page).removeprefix(_BOM), ranges
 
 
-def _nearest_line(text: str, old: str) -> str:
+# -- Edits
+
+
+@dataclass
+class _Edit:
+    """One replacement."""
+
+    old: str
+    new: str
+    replace_all: bool = False
+
+
+_LOOK_ALIKES = ("'‘’‚‛", '"“”„‟', "-‐‑‒–—―−")
+_BLANK = "[ \t\xa0\u2002-\u200a\u202f\u205f\u3000]"
+
+
+def _loose_pattern(line: str) -> str:
+    """A pattern for a line's text in which blanks, quotes and dashes may be of any kind."""
+    classes = {char: f"[{re.escape(alike)}]" for alike in _LOOK_ALIKES for char in alike}
+    words = re.split(f"{_BLANK}+", line.strip())
+    return f"{_BLANK}+".join(
+        "".join(classes.get(c) or re.escape(c) for c in word) for word in words
+    )
+
+
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many items two sequences begin with in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+def _indent_of(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _find_exactly(text: str, old: str) -> Iterator[tuple[int, int]]:
+    """Where `old` stands, with either kind of line end. The places may overlap."""
+    pattern = re.compile(r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, old.split("\n"))))
+    match = pattern.search(text)
+    while match:
+        yield match.span()
+        match = pattern.search(text, match.start() + 1)
+
+
+def _find_loosely(text: str, old: str) -> Iterator[tuple[int, int]]:
+    """Where `old` stands, but for blanks, typography, and an indentation of the same shape."""
+    lines = old.split("\n")
+    line_end = rf"{_BLANK}*\r?\n"
+    pattern = line_end.join(
+        (r"[ \t]*" if index and line.strip() else "") + _loose_pattern(line)
+        for index, line in enumerate(lines)
+    )
+    for match in re.finditer(pattern, text) if lines[0].strip() else ():
+        line_start = text.rfind("\n", 0, match.start()) + 1
+        starts_a_line = not text[line_start : match.start()].strip(f" \t{_BOM}")
+        if not starts_a_line and _indent_of(old):
+            continue
+        start = match.start()
+        if starts_a_line:
+            start = line_start + text.startswith(_BOM, line_start)
+        if _indent_map(lines, text[start : match.end()].split("\n")) is not None:
+            yield start, match.end()
+
+
+def _indent_map(given: list[str], found: list[str]) -> dict[str, str] | None:
+    """The file's indentation for each of the model's, or None if their shapes differ."""
+    pairs = [(_indent_of(a), _indent_of(b)) for a, b in zip(given, found, strict=True) if a.strip()]
+    if len(pairs) > 1 and not pairs[0][0] and all(ours == theirs for ours, theirs in pairs[1:]):
+        del pairs[0]  # The model has only begun at the first line's text.
+    levels = sorted(set(pairs), key=lambda pair: (len(pair[0].expandtabs(4)), len(pair[1])))
+    for (given_a, found_a), (given_b, found_b) in itertools.pairwise(levels):
+        if given_a == given_b or len(found_a.expandtabs(4)) >= len(found_b.expandtabs(4)):
+            return None
+    return dict(levels)
+
+
+def _reindenter(indents: dict[str, str], new: str, uses_tabs: bool) -> Callable[[str], str]:
+    """A function that gives a new line the indentation that the file would have for it."""
+
+    def width(indent: str) -> int:
+        return len(indent.expandtabs(4))
+
+    levels = [(width(given), found) for given, found in indents.items()]
+    widths = sorted({width(_indent_of(line)) for line in new.split("\n") if line.strip()})
+    step = min((b - a for a, b in itertools.pairwise(widths) if b - a > 1), default=4)
+    unit = "\t" if uses_tabs else " " * step
+    if len(levels) > 1 and not uses_tabs:  # The file's steps may be of another size.
+        (given_a, found_a), (given_b, found_b) = levels[:2]
+        unit = " " * (step * (width(found_b) - width(found_a)) // max(given_b - given_a, 1))
+
+    def reindent(line: str) -> str:
+        indent = _indent_of(line)
+        if not line.strip():
+            return line
+        below = [level for level in levels if level[0] <= width(indent)]
+        given, found = below[-1] if below else levels[0]
+        steps, rest = divmod(width(indent) - given, step)
+        base = found + unit * steps if steps >= 0 else found[: steps * len(unit)]
+        return base + " " * rest + line[len(indent) :]
+
+    return reindent
+
+
+def _refitted(found: str, old: str, new: str, uses_tabs: bool) -> str:
+    """`new`, as it should replace the text that was `found` for `old`.
+
+    What the edit leaves as it was keeps the file's own bytes.
+    """
+    import difflib
+
+    found_lines = found.replace("\r\n", "\n").split("\n")
+    old_lines = old.split("\n")
+    lines = new.split("\n")
+    indents = _indent_map(old_lines, found_lines) or {}
+    reindent = _reindenter(indents, new, uses_tabs)
+    result = list(map(reindent, lines))
+    if _indent_of(old) not in indents and not _indent_of(new):
+        result[0] = _indent_of(found) + lines[0]
+    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(
+        None, old_lines, lines
+    ).get_opcodes():
+        for index, new_index in zip(range(start, end), range(new_start, new_end), strict=False):
+            if tag == "equal":
+                result[new_index] = found_lines[index]
+            else:
+                result[new_index] = _with_typography(
+                    result[new_index], old_lines[index], found_lines[index]
+                )
+    return "\n".join(result)
+
+
+def _with_typography(line: str, old: str, found: str) -> str:
+    """A changed line, with the file's own characters at the ends that it shares with `old`."""
+    text = line.lstrip(" \t")
+    old = old.strip()
+    found = found.strip()
+    if len(old) != len(found):
+        return line
+    head = _shared_start(text, old)
+    tail = _shared_start(text[head:][::-1], old[head:][::-1])
+    return (
+        _indent_of(line) + found[:head] + text[head : len(text) - tail] + found[len(found) - tail :]
+    )
+
+
+def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
+    """`text` after an edit, and the numbers of the lines at which it was made."""
+    old = edit.old.replace("\r\n", "\n")
+    new = edit.new.replace("\r\n", "\n")
+    if not old:
+        raise ToolError("old is empty. Give the text to replace, or use write_file.")
+    _check_no_stand_ins(path, old if old in text else "", new)
+    places = list(_find_exactly(text, old))
+    # A match that begins within a line's indentation would misplace the lines that follow it.
+    is_exact = bool(places) and not (
+        len(places) == 1
+        and _indent_of(old)
+        and "\n" in new
+        and _is_inside_indent(text, places[0][0])
+    )
+    if not is_exact:
+        while old.startswith("\n") and new.startswith("\n"):
+            old = old[1:]
+            new = new[1:]
+        old = old.rstrip(" \t")
+        loose = list(_find_loosely(text, old.lstrip("\n")))
+        old = old.lstrip("\n") if loose else old
+        is_exact = not loose
+        places = loose or places
+    if not places:
+        raise ToolError(f"old was not found in {path}. {_first_difference(text, old)}")
+    if len(places) > 1 and not edit.replace_all:
+        first, second = (text.count("\n", 0, start) + 1 for start, _ in places[:2])
+        raise ToolError(
+            f"old occurs {len(places)} times in {path}, first at lines {first} and {second}. "
+            "Add the lines around it, so that it is unique, or set replace_all."
+        )
+    uses_tabs = text.count("\n\t") > text.count("\n  ")
+    line_end = re.compile(r"\r?\n")
+    pieces = []
+    numbers = [1]
+    previous = position = 0
+    for start, end in places:
+        if start >= position:
+            replacement = new if is_exact else _refitted(text[start:end], old, new, uses_tabs)
+            usual = "\n" in replacement and (line_end.search(text, start) or line_end.search(text))
+            pieces += [text[position:start], replacement.replace("\n", usual[0] if usual else "\n")]
+            numbers.append(numbers[-1] + text.count("\n", previous, start))
+            previous = start
+            position = end
+    return "".join([*pieces, text[position:]]), numbers[1:]
+
+
+def _edited(
+    text: str,
+    path: str,
+    old: str | None = None,
+    new: str | None = None,
+    replace_all: bool = False,
+    edits: list[_Edit] | _Edit | None = None,
+) -> tuple[str, list[int]]:
+    """`text` after all that a call of `edit_file` asks for, and the lines at which it changed."""
+    wanted = [edits] if isinstance(edits, _Edit) else list(edits or ())
+    if old is not None and new is not None and (old or not wanted):
+        wanted.insert(0, _Edit(old, new, replace_all))
+    elif old or not wanted:
+        raise ToolError("give both old and new, or edits.")
+    lines = []
+    for number, edit in enumerate(wanted, 1):
+        try:
+            text, changed = _apply_edit(text, edit, path)
+        except ToolError as error:
+            if len(wanted) == 1:
+                raise
+            raise ToolError(
+                f"edit {number} of {len(wanted)} fails, so none was made: {error}"
+            ) from None
+        lines += changed
+    return text, lines
+
+
+def _is_inside_indent(text: str, position: int) -> bool:
+    before = text[text.rfind("\n", 0, position) + 1 : position]
+    return bool(before) and not before.strip(" \t")
+
+
+def _first_difference(text: str, old: str) -> str:
     """Advice for an edit whose `old` is not in `text`."""
     import difflib
 
-    lines = [line.strip() for line in text[:10_000_000].split("\n")]
-    first = old.strip().partition("\n")[0].strip()[:200]
-    words = set(re.findall(r"\w+", first))
-    # difflib is slow, so it gets only the lines that share the most words.
-    likely = [line for line in lines if len(line) < 500]
-    likely.sort(key=lambda line: -sum(word in line for word in words))
-    near = difflib.get_close_matches(first, likely[:200], n=1)
-    hint = f"The nearest is line {lines.index(near[0]) + 1}: {near[0]!r}. " if near else ""
-    return f"{hint}Read the file, and copy the text exactly, with its indentation."
+    lines = text[:10_000_000].replace("\r\n", "\n").split("\n")
+    wanted = old.strip("\n").split("\n")
+    offsets = {line.strip(): offset for offset, line in enumerate(wanted) if line.strip()}
+    # Each line that is found votes for where `old` starts.
+    votes = Counter(
+        n - offsets[line.strip()] for n, line in enumerate(lines) if line.strip() in offsets
+    )
+    if not votes:
+        words = set(re.findall(r"\w+", wanted[0][:200]))
+        # difflib is slow, so it gets only the lines that share the most words.
+        likely = [line for line in lines if len(line) < 500]
+        likely.sort(key=lambda line: -sum(word in line for word in words))
+        near = difflib.get_close_matches(wanted[0][:200], likely[:200], n=1)
+        votes.update(lines.index(line) for line in near)
+    for start, _ in votes.most_common(1):
+        for number, given in enumerate(wanted, max(start, 0)):
+            found = lines[number] if number < len(lines) else ""
+            if not re.fullmatch(_loose_pattern(given), found.strip()):
+                shown = _secrets.mask_result(found)[:300]
+                place = f"The first difference is at line {number + 1}"
+                return f"{place}, which is {shown!r}, not {given[:300]!r}."
+        return f"The lines from line {start + 1} are indented in another way. Read them."
+    return "Read the file, and copy the text exactly."
 
 
-def _grep(pattern: str, paths: list[str]) -> None:
+def _diff(path: str, before: str, after: str) -> str:
+    """A unified diff. Only the lines from the first change to the last are compared."""
+    import difflib
+
+    old = before.replace("\r\n", "\n").removesuffix("\n").split("\n") if before else []
+    new = after.replace("\r\n", "\n").removesuffix("\n").split("\n") if after else []
+    head = max(_shared_start(old, new) - 2, 0)
+    tail = max(_shared_start(old[head:][::-1], new[head:][::-1]) - 2, 0)
+    old = old[head : len(old) - tail]
+    new = new[head : len(new) - tail]
+    if len(old) * len(new) > 10**7:  # difflib could take minutes.
+        lines = [f"-{a}\n+{b}" for a, b in zip(old, new, strict=False) if a != b]
+        if len(old) != len(new):
+            lines = [*(f"-{line}" for line in old), *(f"+{line}" for line in new)]
+    else:
+        lines = list(difflib.unified_diff(old, new, n=2, lineterm=""))[2:]
+    lines = [
+        re.sub(r"(?<=[-+])\d+", lambda n: str(int(n[0]) + head), line)
+        if line.startswith("@@")
+        else line
+        for line in lines
+    ]
+    return "\n".join([f"--- {path}", *lines]) if lines else ""
+
+
+# -- Searching
+
+
+def _grep(pattern: str, paths: list[str], context: int) -> None:
     """Print the lines that match. This runs in a process of its own, so that it can be stopped."""
     search = re.compile(pattern, re.MULTILINE).search
     is_private_key = re.compile(_PRIVATE_KEY).match
-    limit = _MAX_MATCHES
-    # One search of a whole block rules most blocks out. That is slow or wrong only for a pattern
-    # that can run over the end of a line, or looks at what is around it.
+    # One search of a whole block finds the next line that may match. That is slow or wrong only
+    # for a pattern that can run over the end of a line, or looks at what is around it.
     by_line = re.search(r"\[\^|\\[AZzWD\dnxu]|[\[(|][^]]*\\s|\(\?[a-z]*s|\(\?<?!|^\^?\\s", pattern)
-
-    def excerpt(line: str, position: int) -> str:
-        start = max(position - 200, 0)
-        before = "…" if start else ""
-        after = "…" if start + 400 < len(line) else ""
-        return before + line[start : start + 400] + after
-
-    def matches(path: str) -> Any:
-        with open(path, "rb") as file:
-            block = file.read(4096)
-            if b"\0" in block or is_private_key(block):
-                return
-            first_number = 1
-            while block := block + file.read(2**19) + file.readline(2**19):
-                text = block.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-                if by_line or search(text):
-                    for number, line in enumerate(
-                        text.removesuffix("\n").split("\n"), first_number
-                    ):
-                        if match := search(line):
-                            yield f"{path}:{number}:{excerpt(line, match.start())}\n"
-                if file.peek(1):
-                    first_number += text.count("\n")
-                block = b""
-
+    matches = 0
     for path in paths:
         try:
-            for line in matches(path):
-                limit -= 1
-                if limit < 0:
-                    print("[More matches were left out. Narrow the pattern, the path or the glob.]")
-                    return
-                sys.stdout.buffer.write(line.encode(errors="replace"))
+            with open(path, "rb") as file:
+                start = file.peek(4096)[:4096]
+                if b"\0" in start or is_private_key(start):
+                    continue
+                for number, line, match in _matching_lines(file, search, bool(by_line), context):
+                    matches += match is not None
+                    if matches > _MAX_MATCHES:
+                        return _put(_MORE_MATCHES)
+                    mark = ":" if match else "-"
+                    _put(
+                        f"{path}{mark}{number}{mark}{_excerpt(line, match.start() if match else 0)}"
+                    )
         except OSError:
             continue
+
+
+def _put(line: str) -> None:
+    sys.stdout.buffer.write(f"{line}\n".encode(errors="replace"))
+
+
+def _excerpt(line: str, position: int) -> str:
+    start = max(position - 200, 0)
+    before = "…" if start else ""
+    after = "…" if start + 400 < len(line) else ""
+    return before + line[start : start + 400] + after
+
+
+def _matching_lines(file: Any, search: Any, by_line: bool, context: int) -> Any:
+    """Each line that matches or is near one, with its number and its match."""
+    recent: list[str] = []  # the lines before this block that a match in it may need
+    number = 0
+    shown = 0  # the number of the last line that was given
+    owed = 0  # the number of the last line that a match needs
+    while block := file.read(2**20):
+        text = (block + file.readline()).decode("utf-8" if number else "utf-8-sig", "replace")
+        text = text.replace("\r\n", "\n") if "\r" in text else text
+        if not (by_line or owed > number or search(text)):
+            if not file.peek(1):
+                return
+            recent = text.rsplit("\n", context + 1)[-context - 1 : -1]
+            number += text.count("\n")
+            continue
+        first = number + 1 - len(recent)
+        lines = recent + text.removesuffix("\n").split("\n")
+        for index, match in enumerate(map(search, lines[len(recent) :]), len(recent)):
+            if match:
+                for earlier in range(max(index - context, shown + 1 - first, 0), index):
+                    yield first + earlier, lines[earlier], None
+                owed = first + index + context
+            if match or first + index <= owed:
+                shown = first + index
+                yield shown, lines[index], match
+        number = first + len(lines) - 1
+        recent = lines[len(lines) - min(context, len(lines)) :]
+
+
+# -- The file tools
 
 
 def _has_seen(content: bytes) -> bool:
@@ -9357,7 +9786,7 @@ class _FileTools:
         self.workspace = workspace
 
     def read_file(self, path: str, start_line: int = 1, end_line: int | None = None) -> str:
-        """Read a UTF-8 text file, or a range of its lines.
+        """Read a UTF-8 text file, or a range of its lines. A long one comes in pages.
 
         Args:
             path: Relative to the workspace.
@@ -9400,45 +9829,45 @@ class _FileTools:
                     "Only edit_file can change a file in which something is masked."
                 )
             after = _fix_surrogates(_in_style_of(original, content)).encode()
-            self._write(_FileChange(real, before, after, new_folders), is_seen=True)
+            self._write(path, _FileChange(real, before, after, new_folders), is_seen=True)
         return f"wrote {len(content)} characters to {path}"
 
-    def edit_file(self, path: str, old: str, new: str) -> str:
-        """Replace one piece of a text file.
+    def edit_file(
+        self,
+        path: str,
+        old: str | None = None,
+        new: str | None = None,
+        replace_all: bool = False,
+        edits: list[_Edit] | _Edit | None = None,
+    ) -> str:
+        """Replace a piece of a text file; or several, with `edits`, all or none.
 
         Args:
-            old: The exact text to replace. It must occur once.
+            old: The text to replace. It must occur once, unless replace_all is set.
             new: What takes its place.
         """
-        if not old:
-            raise ToolError("old is empty. Give the text to replace, or use write_file.")
         real = self.workspace.locate_file(path)
         with _changing(real):
             before = self._content_to_change(path)
-            text = _decode_text(before, path)
-            _check_no_stand_ins(path, old if old in text else "", new)
-            any_line_end = r"(?:\r\n|(?<!\r)\n)"
-            pattern = re.compile(any_line_end.join(map(re.escape, re.split(r"\r?\n", old))))
-            match = pattern.search(text)
-            if not match:
-                raise ToolError(f"old was not found in {path}. {_nearest_line(text, old)}")
-            line = text.count("\n", 0, match.start()) + 1
-            if second := pattern.search(text, match.start() + 1):
-                other = text.count("\n", 0, second.start()) + 1
-                raise ToolError(
-                    f"old occurs {max(len(pattern.findall(text)), 2)} times in {path}, first at "
-                    f"lines {line} and {other}. Add the lines around it, so that it is unique."
-                )
-            line_end = re.compile(r"\r?\n")
-            usual = line_end.search(text, match.start()) or line_end.search(text)
-            new = line_end.sub(usual[0], new) if usual else new
-            after = _fix_surrogates(text[: match.start()] + new + text[match.end() :]).encode()
+            text, lines = _edited(_decode_text(before, path), path, old, new, replace_all, edits)
             is_seen = len(before) <= _MAX_SEEN_FILE and _has_seen(before)
-            self._write(_FileChange(real, before, after), is_seen)
-        return f"edited {path} at line {line}"
+            self._write(path, _FileChange(real, before, _fix_surrogates(text).encode()), is_seen)
+        more = f" and {len(lines) - 10} more" if len(lines) > 10 else ""
+        noun = "line" if len(lines) == 1 else "lines"
+        return f"edited {path} at {noun} {', '.join(map(str, lines[:10]))}{more}"
 
     def setting_to_write(self, arguments: _Json) -> str | None:
+        _call_context.get().show_diff(lambda: self._preview(**arguments))
         return "--yes" if self.workspace.runs_later(arguments["path"]) else None
+
+    def _preview(self, path: str, content: str | None = None, **edit: Any) -> str:
+        """The diff that a write or an edit would make."""
+        is_new = content is not None and not self.workspace.locate(path).exists()
+        before = "" if is_new else _decode_text(self._content_to_change(path), path)
+        after = (
+            _edited(before, path, **edit)[0] if content is None else _in_style_of(before, content)
+        )
+        return _diff(path, before, after)
 
     def _content_to_change(self, path: str) -> bytes:
         real = self.workspace.locate_file(path)
@@ -9450,11 +9879,17 @@ class _FileTools:
             raise ToolError(f"{path} is read-only. Ask the user to make it writable.")
         return real.read_bytes()
 
-    def _write(self, change: _FileChange, is_seen: bool) -> None:
+    def _write(self, path: str, change: _FileChange, is_seen: bool) -> None:
         """Replace a file. `is_seen` says whether the model knows all of its new content."""
         context = _call_context.get()
         with context.record_write(change):
             _write_atomically(change.path, change.after)
+
+        def short_diff() -> str:
+            diff = _diff(path, (change.before or b"").decode(), change.after.decode())
+            return _clipped(diff, "", limit=4000)
+
+        context.show_diff(short_diff)
         if is_seen:
             context.note(file=_digest(change.after), ranges=[[0, len(change.after)]], written=True)
 
@@ -9472,13 +9907,20 @@ class _FileTools:
         listing = "\n".join(sorted(names))
         return _clipped(listing, "Find names with search_files and a glob.") or "(empty)"
 
-    def search_files(self, pattern: str, path: str = ".", glob: str | None = None) -> str:
+    def search_files(
+        self,
+        pattern: str,
+        path: str = ".",
+        glob: str | None = None,
+        context: Annotated[int, types.SimpleNamespace(ge=0, le=50)] = 0,
+    ) -> str:
         """Search text files, but not what git ignores. Gives path:line:text.
 
         Args:
             pattern: A Python regular expression; (?i) ignores case. If empty, lists the files.
             path: The folder or file to search.
             glob: Only files like this, such as *.py or src/**/*.{js,ts}.
+            context: How many lines to show before and after each match.
         """
         try:
             re.compile(pattern)
@@ -9486,12 +9928,15 @@ class _FileTools:
             raise ToolError(
                 f"the pattern is not valid: {error}. Escape what is meant literally."
             ) from None
-        paths = self._files_like(path, glob)
         advice = "Narrow the pattern, the path or the glob."
         if not pattern:
-            return _clipped("\n".join(paths), advice) or "no matches"
-        process = _PythonProcess(_grep, cwd=self.workspace.root).call(pattern, paths)
-        code, output = process.capture(timeout=30)
+            return _clipped("\n".join(self._files_like(path, glob)), advice) or "no matches"
+        with ExitStack() as on_failure:
+            searcher = _PythonProcess(_grep, cwd=self.workspace.root)  # It starts while we walk.
+            on_failure.callback(searcher.discard)
+            paths = self._files_like(path, glob)
+            on_failure.pop_all()
+        code, output = searcher.call(pattern, paths, context).capture(timeout=30)
         if code:
             raise ToolError(
                 f"the search stopped ({code}). Use a simpler pattern or a narrower path."
@@ -9659,9 +10104,23 @@ def _html_to_text(html: str, url: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
+def _decompressed(url: str, data: bytes, encoding: str) -> bytes:
+    """A body that a server has compressed, though we did not ask for that."""
+    import zlib
+
+    if encoding in ("br", "zstd"):
+        raise ToolError(f"{url} came compressed with {encoding}, which can't be read here.")
+    if encoding in ("gzip", "x-gzip", "deflate"):
+        for header in (32 + zlib.MAX_WBITS, -zlib.MAX_WBITS):  # IIS sends deflate without one.
+            with suppress(zlib.error):
+                return zlib.decompressobj(header).decompress(data, _MAX_DOWNLOAD)
+    return data
+
+
 def _page_text(url: str, response: HTTPResponse, data: bytes) -> str:
     """What the model gets of a download."""
     kind = response.headers.get_content_type()
+    data = _decompressed(url, data, response.getheader("Content-Encoding", "").strip().lower())
     try:
         text = data.decode(response.headers.get_content_charset() or "utf-8-sig", "replace")
     except LookupError:
@@ -9788,6 +10247,123 @@ class _WebTools:
         return self._is_listed(host, port) or any(host.endswith(w[1:]) for w in wildcards)
 
 
+# -- What a project tells its agents
+
+_MAX_INSTRUCTIONS = 32_000  # bytes of one file
+
+
+class _Skill(NamedTuple):
+    """A folder with a SKILL.md. Links in it may not lead out of `within`, if that is given."""
+
+    description: str
+    folder: Path
+    within: Path | None
+
+
+def _front_matter(text: str) -> tuple[dict[str, str], str]:
+    """The fields between the `---` lines that open a file, and the rest. It is lenient YAML."""
+    parts = re.fullmatch(r"(?s)\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|$)(.*)", text)
+    if not parts:
+        return {}, text
+    fields = {}
+    for name, value in re.findall(r"(?m)^([\w-]+)[ \t]*:(.*(?:\n(?:[ \t]+.*)?$)*)", parts[1]):
+        value = " ".join(re.sub(r"^\s*[>|][-+\d]*\s*\n", "", value).split())
+        if quoted := re.fullmatch(r"""(["'])(.*)\1""", value):
+            value = (
+                quoted[2].replace('\\"', '"') if quoted[1] == '"' else quoted[2].replace("''", "'")
+            )
+        fields[name.lower()] = value
+    return fields, parts[2].strip()
+
+
+class _Briefing:
+    """Reads a project's AGENTS.md files and skills, for the system prompt."""
+
+    def __init__(self, workspace: _Workspace) -> None:
+        self.workspace = workspace
+
+    def _top(self) -> Path:
+        repository = self.workspace.repository()
+        return repository.top if repository else self.workspace.root
+
+    def _read(self, path: Path, within: Path | None) -> str | None:
+        """A file's text, unless it is missing, may hold secrets, or is a link out of `within`."""
+        real = _real_path(path)
+        if not real.is_file():
+            return None
+        try:
+            _Workspace(within or real.anchor, self.workspace.state_folders, ()).check_readable(path)
+            with real.open("rb") as file:
+                data = file.read(_MAX_INSTRUCTIONS + 1)
+            text = _decode_text(data, str(path), whole=False).removeprefix(_BOM)
+        except (ToolError, OSError) as error:
+            _log().warning("The model is not shown %s: %s", path, _brief(str(error), 200))
+            return None
+        if len(data) > _MAX_INSTRUCTIONS:
+            _log().warning("The model is shown only the first 32 KB of %s.", path)
+            text += _gap_note("The rest of this file is left out.")
+        return text.replace("\r\n", "\n").strip()
+
+    def instructions(self) -> str:
+        """The AGENTS.md of each folder from the repository's top down to the workspace."""
+        root = self.workspace.root
+        top = self._top()
+        sections = []
+        for folder in reversed((root, *root.parents)):
+            for name in _INSTRUCTION_FILES if folder.is_relative_to(top) else ():
+                if text := self._read(folder / name, top):
+                    self.workspace.learn_secrets()
+                    sections.append(f"The project's instructions, from {folder / name}:\n\n{text}")
+                    break
+        return "\n\n".join(sections)
+
+    def skills(self) -> dict[str, _Skill]:
+        """The skills by name. The project's own win over those in the home folder."""
+        skills: dict[str, _Skill] = {}
+        places = [(self.workspace.root, self._top()), (_home(), None)]
+        for (base, within), name in itertools.product(places, _SKILL_FOLDERS):
+            for entry in _entries(base / name):
+                fields, _ = _front_matter(self._read(Path(entry, "SKILL.md"), within) or "")
+                is_hidden = fields.get("disable-model-invocation", "").lower() == "true"
+                if fields.get("description") and not is_hidden:
+                    skill = _Skill(fields["description"][:1024], Path(entry), within)
+                    skills.setdefault(fields.get("name") or entry.name, skill)
+        return skills
+
+    def skill_list(self) -> str:
+        lines = [f"- {name}: {skill.description}" for name, skill in self.skills().items()]
+        heading = "If one of these skills fits the task, get it with load_skill first."
+        return "\n".join([heading, *lines]) if lines else ""
+
+    def load_skill(self, name: str, file: str = "SKILL.md") -> str:
+        """Get a skill's instructions, or another of its files."""
+        skills = self.skills()
+        if name not in skills:
+            raise ToolError(_unknown("skill", name, skills))
+        skill = skills[name]
+        folder = _real_path(skill.folder)
+        text = self._read(folder / file, skill.within if file == "SKILL.md" else folder)
+        if text is None:
+            raise ToolError(f"the skill {name} has no file {file} that can be read.")
+        if file != "SKILL.md":
+            return text
+        files = itertools.islice(_Workspace(folder, (), ()).walk(()), 100)
+        listing = ", ".join("/".join(parts) for parts in files)
+        return f"{_front_matter(text)[1]}\n\n[The skill is in {folder}. Its files: {listing}]"
+
+
+def _briefed(workspace: _Workspace, agents_md: bool, skills: bool) -> ToolRegistry:
+    """What a project tells its agents. The tool for skills is there only if any skill is."""
+    briefing = _Briefing(workspace)
+    registry = ToolRegistry()
+    if agents_md:
+        registry.briefings.append(briefing.instructions)
+    if skills and briefing.skills():
+        registry.briefings.append(briefing.skill_list)
+        registry.add(briefing.load_skill)
+    return registry
+
+
 # -- The list of them
 
 
@@ -9832,13 +10408,16 @@ def builtin_tools(
     allow_hosts: Iterable[str] = (),
     *,
     read_only: bool = False,
+    agents_md: bool = False,
+    skills: bool = False,
     private: Iterable[Path] = (),
     code: Iterable[Path] = (),
 ) -> ToolRegistry:
     """Tools for the folder `root`. Commands run without approval up to the level `allow`.
 
-    `read_only` offers nothing that writes. `private` are more folders that can't be read, and
-    `code` more paths that take approval to write.
+    `read_only` offers nothing that writes. `agents_md` and `skills` add the project's instructions
+    and skills to the system prompt. `private` are more folders that can't be read, and `code` more
+    paths that take approval to write.
     """
     if allow not in _LEVELS:
         raise ConfigError(f"allow: {_unknown('level', allow, _LEVELS)}")
@@ -9848,7 +10427,7 @@ def builtin_tools(
         "shell": _ShellTools(workspace, "read" if read_only else allow) if shell else None,
         "http": _WebTools(allow_hosts) if http else None,
     }
-    registry = ToolRegistry()
+    registry = _briefed(workspace, agents_md, skills)
     for entry in _BUILT_IN_TOOLS:
         owner = owners[entry.group]
         if not owner:
@@ -11187,6 +11766,8 @@ class _Config:
     context_tokens: int = 100_000
     prices: dict[str, float] | None = None
     until: str | None = None
+    agents_md: bool = False
+    skills: bool = False
     needs_approval: list[str] = field(default_factory=list)
     allow: Literal["read", "write", "full"] = "read"
     allow_hosts: list[str] = field(default_factory=list)
@@ -11383,7 +11964,8 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
     def config(self, name: str | None) -> _Config:
         """What an agent's config.json says. None stands for the built-in agent."""
         if name is None:
-            return _Config(_BUILT_IN_AGENT, tools=list(_BUILT_IN_GROUPS))
+            tools = list(_BUILT_IN_GROUPS)
+            return _Config(_BUILT_IN_AGENT, tools=tools, max_turns=100, agents_md=True, skills=True)
         if name not in self:
             raise _UnknownAgent(self.why_unknown(name))
         first, *others = self.config_paths[name]
@@ -11484,12 +12066,19 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         parts.update(name=config.name, model=self._model(config), check=self._check(config))
         if name is None:
             tools = [self._built_ins(config, group) for group in config.tools]
-            return {**parts, "tools": tools, "system_prompt": _BUILT_IN_PROMPT}
+            if not any(tools):
+                return {**parts, "system_prompt": "You are a careful assistant. Answer briefly."}
+            briefing = (
+                self._briefing(config) if "filesystem" not in self._left_out else ToolRegistry()
+            )
+            if self.options.system is None:
+                briefing.briefings.insert(0, functools.partial(self._surroundings, config))
+            return {**parts, "tools": [*tools, briefing], "system_prompt": _BUILT_IN_PROMPT}
         folder = self.config_paths[name][0].parent
         tools = self._tools(config, (*callers, name))
         return {
             **parts,
-            "tools": tools,
+            "tools": [*tools, self._briefing(config)],
             "system_prompt": _read_prompt(config, folder),
             "output_type": self._return_type(config, folder / "return_type.py"),
             "strategy": config.strategy_name or None,
@@ -11500,6 +12089,24 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 if not self._is_left_out(config, label, tools)
             ],
         }
+
+    def _briefing(self, config: _Config) -> ToolRegistry:
+        return _briefed(
+            _Workspace(self.root, **self._guarded_paths()), config.agents_md, config.skills
+        )
+
+    def _surroundings(self, config: _Config) -> str:
+        """What the built-in agent is told of where it is."""
+        system = "Windows" if _IS_WINDOWS else os.uname().sysname.replace("Darwin", "macOS")
+        facts = [f"Workspace: {self.root}", time.strftime("Date: %Y-%m-%d"), f"System: {system}"]
+        if "shell" not in self._left_out:
+            level = "read" if self.options.read_only else config.allow
+            facts.append(f"Shell: {'cmd.exe' if _IS_WINDOWS else os.path.basename(_shell())}")
+            if _landlock_version() or level == "full":
+                facts.append(f"Commands have {level} access by default.")
+            else:
+                facts.append("Every command needs the user's approval.")
+        return "\n".join(facts)
 
     def _check(self, config: _Config) -> _Check | None:
         if not config.until:
@@ -11772,7 +12379,7 @@ class _Job:
         with self._lock:
             if event["type"] == "text":
                 self._unsaved.append(event)
-            else:
+            elif "seq" in event:
                 self._seq = event["seq"]
                 self._unsaved = [text for text in self._unsaved if text.run_id != event["run_id"]]
             for inbox in self.inboxes:
@@ -11811,7 +12418,7 @@ def _events_in(inbox: _Inbox, after: int = 0) -> Iterator[Event | None]:
             continue
         if heard is None:
             return
-        if heard.seq > after or (heard.seq == after and heard.event["type"] == "text"):
+        if heard.seq > after or (heard.seq == after and "seq" not in heard.event):
             yield heard.event
 
 
@@ -11979,7 +12586,7 @@ class _Jobs:
                 time.sleep(0.3)
                 yield None
 
-    def decide(self, run_id: str, approved: bool, call_id: str | None) -> None:
+    def decide(self, run_id: str, approved: bool, call_id: str | None, why: str | None) -> None:
         """Answer the approvals that a run waits for, or one of them, and let it go on."""
         with self._lock:
             status = self.store.status(run_id)
@@ -11987,7 +12594,7 @@ class _Jobs:
                 raise _Refusal(409, f"run {run_id} is not waiting for approval: it is {status}.")
             if not self.store.task(run_id).settings:
                 raise _Refusal(409, f"run {run_id} belongs to a program. Resume it there.")
-            self.store.decide(run_id, approved, call_id, self._name)
+            self.store.decide(run_id, approved, call_id, self._name, why)
             self._enter_stored(run_id)
 
     def cancel(self, run_id: str) -> None:
@@ -12353,7 +12960,7 @@ class _McpService:
         steps = itertools.count(1)
 
         def report(event: Event | None) -> None:
-            if event is None or token is None or event.type == "text":
+            if event is None or token is None or "seq" not in event:
                 return notify(None)
             message = f"{event.agent}: {event.type}"
             progress = {"progressToken": token, "progress": next(steps), "message": message}
@@ -13005,7 +13612,7 @@ _JOB_REQUEST = {
 }
 _DECISION_REQUEST = {
     "type": "object",
-    "properties": {"call_id": {"type": "string"}},
+    "properties": {"call_id": {"type": "string"}, "reason": {"type": "string"}},
     "additionalProperties": False,
 }
 
@@ -13041,7 +13648,8 @@ def _post_job(exchange: _Exchange, agent: str) -> None:
     if not request["prompt"].strip():
         raise _Refusal(400, "the prompt is empty. Say what to do.", param="prompt")
     _require_agent(exchange, agent)
-    task = _new_task(request["prompt"], session=request.get("session"), durable=True)
+    session = request.get("session") and exchange.jobs.store.session_named(request["session"])[0]
+    task = _new_task(request["prompt"], session=session, durable=True)
     job = _Job(_new_id(), agent, task)
     if not request.get("wait"):
         exchange.jobs.accept(job, task)
@@ -13129,7 +13737,9 @@ def _post_decision(exchange: _Exchange, prefix: str, action: str) -> None:
     if action == "cancel":
         exchange.jobs.cancel(run_id)
     else:
-        exchange.jobs.decide(run_id, action == "approve", request.get("call_id"))
+        exchange.jobs.decide(
+            run_id, action == "approve", request.get("call_id"), request.get("reason")
+        )
     _get_run(exchange, run_id)
 
 
@@ -13388,7 +13998,7 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
 # `_full_entry` renders an event for `show` and the log. `_Terminal` shows a run as it happens, and
 # asks for approvals. Only this section and those below it print or handle signals.
 
-_COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
+_COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _CONTROL_CHARACTERS = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
@@ -13444,6 +14054,29 @@ def _tokens_and_cost(usage: _Json) -> str:
     return tokens if usage.get("cost") is None else f"{tokens}, {_dollars(usage['cost'])}"
 
 
+class _Totals:
+    """The tokens and the cost of several runs."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.cost: float | None = None
+        self.unpriced = 0  # runs that have spent tokens at an unknown cost
+
+    def add(self, usage: _Json) -> None:
+        self.tokens += usage["total_tokens"]
+        if usage.get("cost") is not None:
+            self.cost = (self.cost or 0) + usage["cost"]
+        elif usage["total_tokens"]:
+            self.unpriced += 1
+
+    def __str__(self) -> str:
+        tokens = _count(self.tokens, "token")
+        if self.cost is None:
+            return f"{tokens}, cost unknown"
+        rest = f" and the unknown cost of {_count(self.unpriced, 'run')}" if self.unpriced else ""
+        return f"{tokens}, {_dollars(self.cost)}{rest}"
+
+
 def _spent(turns: int, usage: _Json, seconds: float | None) -> str:
     """What a run took, in words."""
     parts = [_count(turns, "turn"), _tokens_and_cost(usage)]
@@ -13452,12 +14085,37 @@ def _spent(turns: int, usage: _Json, seconds: float | None) -> str:
     return ", ".join(parts)
 
 
-def _exact_call(name: str, arguments: _Json) -> str:
-    """A call in full, with nothing in it invisible."""
-    text = f"{name} {json.dumps(arguments, ensure_ascii=False)}"
-    text = "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
-    # A long run of blanks could push the call's start off the screen.
-    return re.sub(" {40,}", lambda match: f"<{len(match[0])} spaces>", text)
+def _visible(text: str) -> str:
+    """`text` with nothing in it invisible, and no run of blanks to push a part off the screen."""
+    text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    text = re.sub("[ \t]{40,}", lambda match: f"<{len(match[0])} spaces>", text)
+    return re.sub(
+        r"\n(?:[ \t]*\n){3,}", lambda m: f"\n<{m[0].count(chr(10)) - 1} empty lines>\n", text
+    )
+
+
+def _diff_lines(diff: str) -> Iterator[tuple[str, str]]:
+    """A diff's lines with their colours, but for the first, which names the file."""
+    colours = {"+": "green", "-": "red", "@": "cyan"}
+    for line in diff.split("\n")[1:]:
+        yield f"  {line}", colours.get(line[:1], "dim")
+
+
+def _question_lines(event: Event) -> list[tuple[str, str]]:
+    """All of the call that an `approval_needed` asks about, as lines with their colours."""
+    arguments = dict(event.arguments)
+    if event.name == "run_command" and isinstance(arguments.get("command"), str):
+        first, *others = _visible(arguments.pop("command")).split("\n")
+        settings = "".join(f", {name}: {value}" for name, value in arguments.items() if value)
+        heading = f"run a command{_visible(settings)}"
+        lines = [(f"  $ {first}", "bold"), *((f"  > {line}", "bold") for line in others)]
+    elif "diff" in event:
+        heading = f"change {_visible(str(arguments.get('path')))}"
+        lines = list(_diff_lines(_visible(event.diff)))
+    else:
+        heading = "call"
+        lines = [(f"  {event.name} {_visible(json.dumps(arguments, ensure_ascii=False))}", "bold")]
+    return [(f"{_who(event.agent)} wants to {heading}:", "yellow"), *lines]
 
 
 def _who(agent: str) -> str:
@@ -13477,11 +14135,14 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
             return f"model ({event.seconds:.2f} s, {tokens})", "\n".join(lines)
         case "tool_finished":
             content = _clipped(event.content, "--json has it all.", limit=2000)
-            return f"{event.name} ({event.seconds:.2f} s)", content
+            return (
+                f"{event.name} ({event.seconds:.2f} s)",
+                f"{content}\n{event.get('diff', '')}".rstrip("\n"),
+            )
         case "approval_needed":
-            return "approval needed", _exact_call(event.name, event.arguments)
+            return "approval needed", "\n".join(text for text, _ in _question_lines(event))
         case "approval":
-            return ("approved" if event.approved else "denied"), ""
+            return ("approved" if event.approved else "denied"), event.get("why", "")
         case "retry" | "waiting" | "run_held" | "context_trimmed":
             return event.type.replace("_", " "), event.reason
         case "check":
@@ -13499,6 +14160,56 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
     return event.type.replace("_", " "), _brief(_dumps(fields), 500)
 
 
+def _end_of_output(result: str) -> Iterator[tuple[str, str]]:
+    """The last lines of a command's result. Its first line is the exit code."""
+    for line in result.rstrip().splitlines()[1:][-8:]:
+        yield f"  {line}", "dim"
+
+
+class _StatusLine:
+    """The last line of standard error, which says what the run waits for, and for how long.
+
+    Hold `lock` and call `clear` before printing anything else.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.detail = ""
+        self._activity: str | None = None
+        self._since = 0.0
+        self._is_drawn = False
+        self._has_clock = False
+
+    def set(self, activity: str | None) -> None:
+        with self.lock:
+            self._activity = activity
+            self._since = time.monotonic()
+            self.detail = ""
+            if activity and not self._has_clock and os.environ.get("TERM") != "dumb":
+                self._has_clock = True
+                _start_detached(self._tick)
+
+    def clear(self) -> None:
+        if self._is_drawn:
+            sys.stderr.write("\r\x1b[K")
+            sys.stderr.flush()
+            self._is_drawn = False
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(0.2)
+            with self.lock:
+                if not self._activity:
+                    self._has_clock = False
+                    return
+                seconds = time.monotonic() - self._since
+                if seconds > 0.4:
+                    line = _fitted(f"… {self._activity} {seconds:.0f} s  {self.detail}".rstrip())
+                    sys.stderr.write(f"\r\x1b[K{_paint(line, 'dim', sys.stderr)}")
+                    sys.stderr.flush()
+                    self._is_drawn = True
+
+
 class _Terminal:
     """Shows a run's events as they come, and asks for approvals. Only the answer goes to `out`."""
 
@@ -13508,7 +14219,10 @@ class _Terminal:
         self.shows_progress = sys.stderr.isatty() and not (as_json or quiet)
         self.shows_text = False  # The model's text goes to `out` as it is streamed.
         self.has_shown_reply = False
+        self._has_check = False
         self._is_mid_line = False
+        self._status = _StatusLine()
+        self._running: dict[tuple[str, str], str] = {}  # the calls under way, with their names
         self._plans: dict[str, list[_Step]] = {}
         self._question = Event()  # the latest `approval_needed`
         self._always_allowed: set[tuple[str, str]] = set()
@@ -13517,36 +14231,72 @@ class _Terminal:
         """Get ready for the runs of `runner`."""
         is_watched = self.out.isatty() and not self.as_json
         self.shows_text = is_watched and runner.prepared.answers_in_text
+        self._has_check = runner.prepared.check is not None
+
+    def rest(self) -> None:
+        """Take the status line away."""
+        with self._status.lock:
+            self._status.set(None)
+            self._status.clear()
+            self._running.clear()
 
     def __call__(self, event: Event) -> None:
         if self.as_json:
             self.out.write(json.dumps(event) + "\n")
             self.out.flush()
-        if event["type"] == "text":
-            if self.shows_text and not event["depth"]:
+        with self._status.lock:
+            if event["type"] == "tool_output":
+                self._status.detail = _brief(
+                    event.text.strip().rpartition("\n")[2].rpartition("\r")[2]
+                )
+            elif event["type"] != "text":
+                self._show_step(event)
+            elif self.shows_text and not event["depth"]:
+                self._status.set(None)
+                self._status.clear()
                 _say(event["text"].removesuffix("\r"), stream=self.out, end="")
                 self._is_mid_line = not event["text"].endswith("\n")
                 self.has_shown_reply = True
-            return
+
+    def _show_step(self, event: Event) -> None:
+        self._status.clear()
         if self._is_mid_line:
             _say("", stream=self.out)
             self._is_mid_line = False
         if _is_logged("INFO") and (entry := _full_entry(event)):
             _log().info("[%s] %s: %s", event.run_id, entry[0], _brief(entry[1], 600))
-        if event.type == "approval_needed":
-            self._question = event
         if self.shows_progress:
             prefix = f"{'  ' * event.depth}{event.agent}: " if event.depth else ""
             for text, colour in self._progress(event):
-                _say(_fitted(prefix + text), colour)
+                _say(_fitted(prefix + text.expandtabs(4)), colour)
+            self._status.set(self._activity_after(event))
+        if event.type == "approval_needed":
+            self._question = event
         if event.type not in ("reply", "run_finished"):
             self.has_shown_reply = False
+
+    def _activity_after(self, event: Event) -> str | None:
+        """What the run does next."""
+        if event.type == "tool_started":
+            self._running[event.run_id, event.call_id] = event.name
+        elif event.type == "tool_finished":
+            self._running.pop((event.run_id, event.call_id), None)
+        if event.type == "approval_needed" or (event.type == "run_finished" and not event.depth):
+            return None
+        if event.type == "reply" and event.final and self._has_check:
+            return "checking"
+        names = [name for (run_id, _), name in self._running.items() if run_id == event.run_id]
+        if names:
+            return "running" if names == ["run_command"] else f"running {', '.join(names)}"
+        return "waiting for the model"
 
     def _progress(self, event: Event) -> Iterator[tuple[str, str]]:
         """The lines that an event gets while the run goes on, each with its colour."""
         match event.type:
+            case "tool_started" if event.name == "run_command":
+                yield f"$ {_brief(str(event.arguments.get('command')), 200)}", "bold"
             case "tool_finished":
-                yield self._finished_call(event)
+                yield from self._finished_call(event)
             case "retry":
                 instead = ", in place of the text above" if self.has_shown_reply else ""
                 yield f"↻ asking again{instead}: {event.reason}", "yellow"
@@ -13559,20 +14309,31 @@ class _Terminal:
                 yield f"✓ {_brief(event.command, 60)} passes", "green"
             case "check":
                 yield f"✗ {_brief(event.command, 60)} fails", "red"
-                yield from ((f"  {line}", "dim") for line in event.output.splitlines()[-6:])
+                yield from _end_of_output(event.output)
             case "answer" if not event.valid:
                 yield "✗ " + event.feedback.removeprefix("error: ").partition("\n")[0], "yellow"
             case "answer":
                 yield from self._changed_plan(event)
 
-    def _finished_call(self, event: Event) -> tuple[str, str]:
+    def _finished_call(self, event: Event) -> Iterator[tuple[str, str]]:
         words = [event.name, *(f"{key}={_dumps(value)}" for key, value in event.arguments.items())]
+        has_run = event.name == "run_command" and (event.run_id, event.call_id) in self._running
+        if has_run:
+            words = [event.name]  # The command was shown when it started.
+        elif "diff" in event:
+            words = [event.name, str(event.arguments.get("path"))]
         width = (34 if event.failed else 64) - 2 * event.depth
         line = f"{_fitted(_brief(' '.join(words), 200), width)}  {event.seconds:.2f} s"
-        if not event.failed:
-            return f"✓ {line}", "dim"
-        first_sentence = re.split(r"\. |\n", event.content.removeprefix("error: "), maxsplit=1)[0]
-        return f"✗ {line}  {first_sentence}", "red"
+        if event.failed:
+            problem = re.split(r"\. |\n", event.content.removeprefix("error: "), maxsplit=1)[0]
+            yield f"✗ {line}  {problem}", "red"
+            yield from _end_of_output(event.content) if has_run else ()
+        else:
+            yield f"✓ {line}", "dim"
+            diff = list(_diff_lines(event.get("diff", "")))
+            yield from diff[:20]
+            if diff[20:]:
+                yield "  … and more", "dim"
 
     def _changed_plan(self, event: Event) -> Iterator[tuple[str, str]]:
         steps = []
@@ -13586,7 +14347,7 @@ class _Terminal:
                 yield (f"  [x] {name}", "green") if step.checked else (f"  [ ] {name}", "")
 
     def approve(self, call: ToolCall) -> bool:
-        """Ask the user whether a call may run."""
+        """Ask the user whether a call may run. Raises ToolError if they say why not."""
         kind = (call.name, self._question.setting)
         if kind in self._always_allowed:
             return True
@@ -13594,10 +14355,13 @@ class _Terminal:
             import termios
 
             termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead is no answer.
-        _say(f"{_who(self._question.agent)} wants to call:", "yellow")
-        _say(f"  {_exact_call(call.name, call.arguments)}", "bold")
+        for text, colour in _question_lines(self._question):
+            _say(text, colour)
         while True:
-            answer = _ask("Allow it? [y]es, [n]o, [a]lways: ").lower()
+            typed = _ask("Allow it? [y]es, [n]o (and why), [a]lways: ")
+            answer = typed.lower()
+            if re.match(r"no?\b[\s,.:;!-]+\w", answer):
+                raise ToolError(typed)
             if answer in ("a", "always"):
                 self._always_allowed.add(kind)
                 _say(
@@ -13605,7 +14369,7 @@ class _Terminal:
                 )
             if answer in ("y", "yes", "a", "always"):
                 return True
-            if answer in ("n", "no", ""):
+            if answer.rstrip(".!") in ("n", "no", ""):
                 return False
 
 
@@ -13682,6 +14446,22 @@ def _exit_code(stop_reason: str) -> int:
     return _EXIT_CODES.get(stop_reason, 3)
 
 
+def _higher_limits(runner: AgentRunner, result: RunResult) -> list[str]:
+    """The flags without which a run that has stopped at a limit would stop there again."""
+    flags = []
+    usage = result.usage
+    if result.stop_reason != "completed" and len(result.turns) >= runner.max_turns:
+        flags += ["--max-turns", str(len(result.turns) + runner.max_turns)]
+    if result.stop_reason == "budget" and runner.token_budget:
+        flags += ["--token-budget", str(2 * max(usage.total_tokens, runner.token_budget))]
+    if result.stop_reason == "budget" and runner.max_cost:
+        flags += ["--max-cost", f"{2 * max(usage.cost or 0, runner.max_cost):.3g}"]
+    for name, value in getattr(runner.model, "params", {}).items():
+        if result.stop_reason == "length" and re.fullmatch(r"max_\w*tokens", name):
+            flags += ["--param", f"{name}={2 * value}"]
+    return flags
+
+
 def _read_record(line: bytes) -> _Json:
     """A line of a batch as an object. Plain text is its `prompt`."""
     try:
@@ -13711,6 +14491,7 @@ class _Batch:
         self.listener = listener
         self.fatal: Exception | None = None  # an error that every other line would get too
         self.exit_codes: Counter[int] = Counter()
+        self.higher_limits: list[str] = []  # the flags that its stopped runs need to go on
         self.total: int | None = None
         self.has_bar = sys.stderr.isatty()
         self.has_started_well = False  # The model has answered.
@@ -13781,6 +14562,7 @@ class _Batch:
             result = _failed_result(error)
             if type(error) in (JournalError, _UnknownCost):
                 self.fatal = error
+        self.higher_limits = _higher_limits(self.runner, result) or self.higher_limits
         return {
             **identity,
             "run_id": result.run_id or None,
@@ -13931,7 +14713,7 @@ def _without(group: str) -> _Json:
 
 # Each flag, with its keywords for argparse. One that is named like a field of `_Options` sets it.
 _RUN_FLAGS = {
-    "--model": _valued(None, "echo needs no server", choices=["echo", "openai"], type=str.lower),
+    "--model": _valued("NAME", "a model's id; or echo, which needs no server"),
     "--model-name": _valued("NAME", "the model's id (OPENAI_MODEL)"),
     "--base-url": _valued("URL", "the server (OPENAI_BASE_URL)"),
     "--param": _valued(
@@ -13951,7 +14733,9 @@ _RUN_FLAGS = {
     "--yes": _switch("approve everything"),
     "--system": _valued("TEXT", "the system prompt"),
     "--schema": _valued("FILE", "a JSON Schema that the answer must fit"),
-    "--max-turns": _valued("N", "model replies in a run (16)", type=_number(int)),
+    "--max-turns": _valued(
+        "N", "model replies in a run (16; without an agent, 100)", type=_number(int)
+    ),
     "--token-budget": _valued("N", "tokens in a run", type=_number(int)),
     "--timeout": _valued("S", "seconds for a run", type=_number(float)),
     "--max-cost": _valued("DOLLARS", "the most that a run may cost", type=_number(float)),
@@ -13983,7 +14767,10 @@ _FLAGS = {
     **_SERVER_FLAGS,
     "--json": _switch("print JSON, an object a line"),
     "--image": _valued("FILE", "a picture to go with the prompt", action="append"),
-    "--session": _valued("NAME", "go on with the conversation of this name", type=_fix_surrogates),
+    "--session": _valued(
+        "NAME", "go on with the conversation of this name, or of this run", type=_fix_surrogates
+    ),
+    "--continue": {**_switch("follow up the newest run or conversation"), "dest": "follows_up"},
     "--no": _switch("deny the calls that wait for approval"),
     "--approve": _switch("approve the calls that wait for it, and no later one"),
     "--concurrency": _valued("N", "runs at once (8)", type=_number(int), default=8),
@@ -14104,6 +14891,10 @@ def _options_given(args: argparse.Namespace) -> _Json:
     """The fields of `_Options` that flags have set."""
     values = {item.name: getattr(args, item.name, None) for item in dataclasses.fields(_Options)}
     given = {name: value for name, value in values.items() if value not in (None, False)}
+    if given.get("model", "echo").lower() not in ("echo", "openai"):
+        given.setdefault("model_name", given.pop("model"))
+    elif "model" in given:
+        given["model"] = given["model"].lower()
     if "params" in given:
         given["params"] = dict(args.params)
     if "schema" in given:
@@ -14208,8 +14999,8 @@ class _Invocation:
 # -- Commands that drive runs
 
 
-def _agent_and_prompt(cli: _Invocation) -> tuple[str | None, str | None]:
-    """What the words `[AGENT] [PROMPT] [-]` say."""
+def _agent_and_prompt(cli: _Invocation, takes_pipe: bool) -> tuple[str | None, str | None]:
+    """What the words `[AGENT] [PROMPT] [-]` say. With `takes_pipe`, the `-` can be left out."""
     words = list(cli.args.words)
     reads_stdin = words[-1:] == ["-"]
     if reads_stdin:
@@ -14225,14 +15016,42 @@ def _agent_and_prompt(cli: _Invocation) -> tuple[str | None, str | None]:
             cure = "For a prompt, put its words in one pair of quotes."
             raise ConfigError(f"{cli.project.why_unknown(agent)} {cure}")
     if reads_stdin:
-        try:
-            words.append(sys.stdin.buffer.read().decode("utf-8-sig"))
-        except UnicodeDecodeError:
-            raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
+        words.append(_input_text(sys.stdin.buffer.read()))
+    elif takes_pipe and (piped := _input_text(_unasked_input())).strip():
+        _say(f"Read {_count(len(piped), 'character')} from the standard input.", "dim")
+        words.append(piped)
     prompt = "\n\n".join(word for word in words if word.strip())
     if words and not prompt:
         raise ConfigError("the prompt is empty. Say what to do.")
     return agent, prompt or None
+
+
+def _input_text(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
+
+
+def _unasked_input() -> bytes:
+    """What was piped or redirected to us, if it is clearly meant for us."""
+    try:
+        handle = sys.stdin.fileno()
+        mode = os.fstat(handle).st_mode
+    except (AttributeError, OSError, ValueError):
+        return b""
+    if stat.S_ISREG(mode):  # If a part has been read, as in a `while read` loop, it is the shell's.
+        return b"" if os.lseek(handle, 0, os.SEEK_CUR) else sys.stdin.buffer.read()
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return b""
+    with suppress(_Stopped):
+        with _CancelScope(timeout=3):
+            while not (_IS_WINDOWS or _is_readable(handle, 0.05)):
+                _check_stopped()
+            first = _run_stoppably(lambda: os.read(handle, 1))
+        return first + sys.stdin.buffer.read()
+    _say("The standard input stayed silent, and is left unread. To wait for it, add -.", "dim")
+    return b""
 
 
 def _looks_like_agent(project: _Project, word: str) -> bool:
@@ -14268,15 +15087,18 @@ class _Driver:
         terminal = self.terminal
         started = time.monotonic()
         wants_text = terminal.shows_text or terminal.as_json
+        can_go_on = True
         with _Interrupt() as interrupt:
             try:
                 result = _run_task(self.runner, run_id, task, terminal, interrupt, wants_text)
             except (ModelError, ToolError) as error:
                 result = _failed_result(error)
+                can_go_on = not isinstance(error, ContextOverflow)
             finally:
+                terminal.rest()
                 self.was_terminated = interrupt.was_terminated
         if result.stop_reason != "completed":
-            self._report_stop(result, offer_resume=not chat or self.was_terminated)
+            self._report_stop(result, offer_resume=can_go_on and (not chat or self.was_terminated))
         elif not (terminal.as_json or terminal.has_shown_reply):
             self._print_answer(_plain(result.output), chat)
         if terminal.shows_progress:
@@ -14295,12 +15117,12 @@ class _Driver:
         out.flush()
 
     def _report_stop(self, result: RunResult, offer_resume: bool) -> None:
-        command = self.cli.command("resume", result.run_id)
+        command = self.cli.command("resume", result.run_id, *_higher_limits(self.runner, result))
         if result.stop_reason == "needs_approval":
             command += " --approve"
             for asked in self.cli.open_journal().run(result.run_id)["pending"]:
-                call = _exact_call(asked.name, asked.arguments)
-                _say(f"{_who(asked.agent)} wants to call: {call}", "yellow")
+                for text, colour in _question_lines(asked):
+                    _say(text, colour)
         label = "error" if result.stop_reason == "failed" else result.stop_reason
         _say(f"{label}: {result.error}", "red")
         if result.run_id and offer_resume:
@@ -14309,44 +15131,137 @@ class _Driver:
             _say(f"To go on: {command}")
 
 
-@_command("run", "[AGENT] [PROMPT] [-]", ["--json", *_RUN_FLAGS, "--image", "--session"])
+@_command(
+    "run", "[AGENT] [PROMPT] [-]", ["--json", *_RUN_FLAGS, "--image", "--session", "--continue"]
+)
 def _run_command(cli: _Invocation) -> int:
-    """Do one task; or, without a prompt, talk. A last argument - adds the standard input."""
-    agent, prompt = _agent_and_prompt(cli)
+    """Do one task; or, without a prompt, talk. What is piped in is added to the prompt."""
+    agent, prompt = _agent_and_prompt(cli, takes_pipe=True)
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
         raise ConfigError(
             "give a prompt, or - to read it from the standard input. "
             "A conversation needs a terminal."
         )
     images = [_image_url(image) for image in cli.args.image or ()]
-    driver = _Driver(cli, cli.project, agent)
+    project = cli.project
+    session = cli.args.session
+    if cli.args.follows_up and session:
+        raise ConfigError("give either --continue or --session.")
+    if cli.args.follows_up:
+        session = cli.existing_journal().store.find("last")
+    if session:
+        store = cli.open_journal().store
+        session, run_id = store.session_named(session)
+        settings = store.task(run_id).settings if run_id else None
+        if run_id and settings and agent in (None, settings["agent"]):
+            agent = settings["agent"]
+            # What was allowed or demanded for that task does not carry over to the next.
+            for_that_task = ("yes", "allow", "allow_hosts", "until", "schema", *_LIMITS)
+            fresh = {name: getattr(_Options(), name) for name in for_that_task}
+            project, _ = _project_of_run(cli, run_id, {**settings["options"], **fresh})
+        if not store.runs_of(session):
+            _say(f"Starting the new session {session}.", "dim")
+    driver = _Driver(cli, project, agent)
     if prompt is None:
-        return _converse(cli, driver, images)
-    return driver.start(prompt, images, cli.args.session)
+        return _Chat(cli, driver, session).talk(images)
+    return driver.start(prompt, images, session)
 
 
-def _converse(cli: _Invocation, driver: _Driver, images: list[str]) -> int:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (Importing it gives `input` line editing.)
-    session = cli.args.session or f"chat-{_new_id()[:6]}"
-    _say(f"Session {session}. Ctrl-C ends a turn; Ctrl-D or exit leaves.", "dim")
-    while not driver.was_terminated:
-        try:
-            with redirect_stdout(cli.original_stdout):  # Only there does `input` edit lines.
-                prompt = input("> ").strip()
-        except KeyboardInterrupt:
-            _say("")
-            continue
-        except EOFError:
-            _say("")
-            return 0
-        if prompt.lower() in ("exit", "quit", "/exit", "/quit"):
-            return 0
-        if prompt:
-            with suppress(KeyboardInterrupt):
-                driver.start(prompt, images, session, chat=True)
-            images = []
-    return 130
+class _Chat:
+    """A conversation in the terminal, with its slash commands."""
+
+    def __init__(self, cli: _Invocation, driver: _Driver, session: str | None) -> None:
+        self.cli = cli
+        self.driver = driver
+        self.store = cli.open_journal().store
+        self.session = session or f"chat-{_new_id()[:6]}"
+        self.news = ""  # what the model must be told with the next message
+
+    def talk(self, images: list[str]) -> int:
+        with suppress(ImportError):
+            import readline  # Importing it gives `input` line editing.
+
+            if "libedit" not in (readline.__doc__ or ""):
+                readline.parse_and_bind("set enable-bracketed-paste on")
+        _say(f"Session {self.session}. /help lists the commands; Ctrl-D leaves.", "dim")
+        while not self.driver.was_terminated:
+            try:
+                message = self._read_message()
+                if message.lower() in ("exit", "quit", "/exit", "/quit"):
+                    return 0
+                if command := re.fullmatch(r"/([\w-]*)(?: .*)?", message):
+                    self._obey(command[1].lower())
+                elif message:
+                    prompt = self.news + message
+                    self.news = ""
+                    self.driver.start(prompt, images, self.session, chat=True)
+                    images = []
+            except KeyboardInterrupt:
+                _say("")
+            except EOFError:
+                _say("")
+                return 0
+        return 130
+
+    def _read_message(self) -> str:
+        """A line, with those that were pasted together with it, or that a backslash continues."""
+        lines: list[str] = []
+        with redirect_stdout(self.cli.original_stdout):  # Only there does `input` edit lines.
+            while True:
+                line = input(". " if lines else "> ")
+                is_pasted = not _IS_WINDOWS and _is_readable(sys.stdin, 0.02)
+                is_continued = line.endswith("\\") and not is_pasted
+                lines.append(line.removesuffix("\\") if is_continued else line)
+                if not (is_pasted or is_continued):
+                    return re.sub(r"\r\n?", "\n", "\n".join(lines)).strip("\n").rstrip()
+
+    def _commands(self) -> dict[str, Callable[[], None]]:
+        return {
+            "help": self.do_help,
+            "undo": self.do_undo,
+            "cost": self.do_cost,
+            "new": self.do_new,
+        }
+
+    def _obey(self, name: str) -> None:
+        if name in self._commands():
+            return self._commands()[name]()
+        _say(f"/{name} is no command, and was not sent. /help lists the commands.", "yellow")
+        _say("To send it to the model, put a space before it.", "dim")
+
+    def do_help(self) -> None:
+        """Show this list."""
+        for name, command in self._commands().items():
+            _say(f"/{name:<5} {command.__doc__}")
+        _say("/exit  Leave. So does Ctrl-D. Ctrl-C only ends a turn.")
+        _say("A paste is one message, and a backslash at the end continues a line.")
+
+    def do_undo(self) -> None:
+        """Put back the files of the latest turn that changed any."""
+        for run_id in reversed(self.store.runs_of(self.session)):
+            report = self.store.undo(run_id)
+            report = {path: outcome for path, outcome in report.items() if outcome != "as it was"}
+            if report:
+                _print_undone(report, sys.stderr)
+                paths = [str(path) for path, outcome in report.items() if "left" not in outcome]
+                if paths:
+                    self.news += f"[I have undone your last changes to {', '.join(paths)}.]\n\n"
+                return
+        _say("There is nothing to undo. Only the changes of the file tools can be undone.")
+
+    def do_cost(self) -> None:
+        """Show what this conversation has cost."""
+        runs = [self.store.describe(run_id) for run_id in self.store.runs_of(self.session)]
+        totals = _Totals()
+        for run in runs:
+            totals.add(run["usage"])
+        _say(f"{_count(sum(run['turns'] for run in runs), 'turn')}, {totals}")
+
+    def do_new(self) -> None:
+        """Start a new conversation."""
+        self.session = f"chat-{_new_id()[:6]}"
+        self.news = ""
+        _say(f"Session {self.session}.", "dim")
 
 
 @_command("batch", "[AGENT] FILE", ["--json", *_RUN_FLAGS, "--concurrency", "--resume"])
@@ -14370,8 +15285,8 @@ def _batch_command(cli: _Invocation) -> int:
             f"no run of the batch {name!r} is in the journal. "
             "Check the name, or leave out --resume."
         )
-    command = _command_line("batch", *([] if args.resume else ["--resume", name]), *cli.argv[1:])
-    _say(f"If this stops early, go on with: {command}", "dim")
+    again = ["batch", *([] if args.resume else ["--resume", name]), *cli.argv[1:]]
+    _say(f"If this stops early, go on with: {_command_line(*again)}", "dim")
     _raise_file_limit()
     listener = _Terminal(cli.out, quiet=True) if args.verbose or args.log else None
     with _Interrupt() as interrupt:
@@ -14380,6 +15295,9 @@ def _batch_command(cli: _Invocation) -> int:
     if batch.fatal:
         _say(f"error: {batch.fatal}", "red")
     if code:
+        if batch.exit_codes[4]:
+            _say("Lines that wait for approval stop again, unless you allow or `resume` them.")
+        command = _command_line(*again, *batch.higher_limits)
         _say(f"Not all lines completed. To redo only those: {command}")
     return code
 
@@ -14394,20 +15312,24 @@ def _resume_command(cli: _Invocation) -> int:
         raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
     if cli.args.no and (cli.args.yes or cli.args.approve):
         raise ConfigError("give either --approve (or --yes) or --no.")
-    relocation = _relocation_of(run_id, stored["options"], cli.project.path, bool(cli.args.project))
-    options = _relocated_options(stored["options"], relocation, cli.given)
-    chooses_server = options.base_url != (cli.args.base_url or os.environ.get("OPENAI_BASE_URL"))
-    chooses_more = any(
-        stored["options"][name] for name in ("yes", "allow", "allow_hosts", "params")
-    )
-    if (chooses_server or chooses_more) and not os.environ.get("PROMETHEUS_STATE"):
-        _check_state_is_ours(cli.project.path / _STATE, obeys_runs=True)
-    driver = _Driver(cli, cli.stack.enter_context(_Project(options)), stored["agent"])
+    project, relocation = _project_of_run(cli, run_id, stored["options"])
+    driver = _Driver(cli, project, stored["agent"])
     driver.settings["options"]["yes"] = stored["options"]["yes"]  # A yes now is none next time.
     store.take_up(run_id, driver.settings, relocation)
     if cli.args.approve or cli.args.no:
         store.decide(run_id, approved=cli.args.approve)
     return driver.drive(run_id, None)
+
+
+def _project_of_run(cli: _Invocation, run_id: str, stored: _Json) -> tuple[_Project, _Relocation]:
+    """The project under a run's stored options, with the flags that are given now on top."""
+    relocation = _relocation_of(run_id, stored, cli.project.path, bool(cli.args.project))
+    options = _relocated_options(stored, relocation, cli.given)
+    chooses_server = options.base_url != (cli.args.base_url or os.environ.get("OPENAI_BASE_URL"))
+    chooses_more = any(stored[name] for name in ("yes", "allow", "allow_hosts", "params"))
+    if (chooses_server or chooses_more) and not os.environ.get("PROMETHEUS_STATE"):
+        _check_state_is_ours(cli.project.path / _STATE, obeys_runs=True)
+    return cli.stack.enter_context(_Project(options)), relocation
 
 
 # -- Commands that look back
@@ -14435,6 +15357,7 @@ def _runs_command(cli: _Invocation) -> int:
             _date(run["started"]),
             run["agent"],
             run["status"],
+            _brief(run["session"] or "", 20),
             str(run["turns"]),
             f"{run['usage']['total_tokens']:,}",
             "" if run["usage"].get("cost") is None else _dollars(run["usage"]["cost"]),
@@ -14443,7 +15366,9 @@ def _runs_command(cli: _Invocation) -> int:
         for run in runs
     ]
     _print_table(
-        ["RUN", "STARTED", "AGENT", "STATUS", "TURNS", "TOKENS", "COST", "PROMPT"], rows, cli.out
+        ["RUN", "STARTED", "AGENT", "STATUS", "SESSION", "TURNS", "TOKENS", "COST", "PROMPT"],
+        rows,
+        cli.out,
     )
     if len(rows) == limit:
         _say(f"These are the newest {limit}; --limit shows more.", "dim")
@@ -14490,13 +15415,13 @@ def _undo_command(cli: _Invocation) -> int:
     report = store.undo(run_id, relocation)
     if not report:
         _say("This run changed no file with the file tools.")
-    code = 0
+    _print_undone(report, cli.out)
+    return 3 if any(outcome.startswith("left alone") for outcome in report.values()) else 0
+
+
+def _print_undone(report: Mapping[Path, str], out: IO[str]) -> None:
     for path, outcome in report.items():
-        was_left = outcome.startswith("left alone")
-        _say(f"{path}: {outcome}", "yellow" if was_left else "", cli.out)
-        if was_left:
-            code = 3
-    return code
+        _say(f"{path}: {outcome}", "yellow" if outcome.startswith("left alone") else "", out)
 
 
 # -- The server, and its client
@@ -14582,7 +15507,9 @@ def _require_a_model(project: _Project) -> None:
 @_command("submit", "AGENT PROMPT", [*_RUN_FLAGS, *_SERVER_FLAGS, "--session"])
 def _submit_command(cli: _Invocation) -> int:
     """Send a job to the server, which is started if need be."""
-    agent, prompt = _agent_and_prompt(cli) if len(cli.args.words) in (2, 3) else (None, None)
+    agent, prompt = (
+        _agent_and_prompt(cli, takes_pipe=False) if len(cli.args.words) in (2, 3) else (None, None)
+    )
     if not (agent and prompt and cli.args.port):
         raise ConfigError("give an agent and a prompt, and no --port 0: submit AGENT PROMPT.")
     url = f"{_server_url(cli.args.host, cli.args.port)}/{quote(agent, safe='')}/run"
@@ -14665,7 +15592,7 @@ def _init_command(cli: _Invocation) -> int:
 def _check_command(cli: _Invocation) -> int:
     """Test the agent folders, the MCP servers and the models."""
     project = cli.project
-    models = {}
+    models: dict[object, tuple[Any, bool]] = {}  # each with whether any agent gives it tools
     codes = [0]
 
     def report(subject: str, test: Callable[..., str], *args: Any) -> None:
@@ -14677,7 +15604,9 @@ def _check_command(cli: _Invocation) -> int:
 
     def test_agent(name: str) -> str:
         runner = project[name]
-        models[runner.model.name, getattr(runner.model, "base_url", None)] = runner.model
+        key = (runner.model.name, getattr(runner.model, "base_url", None))
+        if runner.prepared.has_tools or key not in models:
+            models[key] = (runner.model, runner.prepared.has_tools)
         runner.toolset()
         return _tool_names(runner.tools)
 
@@ -14695,8 +15624,9 @@ def _check_command(cli: _Invocation) -> int:
         codes.append(2)
         _say(f"FAIL  {failure}", "red", cli.out)
     report("sandbox", _describe_sandbox)
-    for model in models.values() or [project.default_model()]:
-        report(f"model {model.name}", _test_model, model)
+    has_built_ins = set(project.options.without) != set(_BUILT_IN_GROUPS)
+    for model, needs_tools in models.values() or [(project.default_model(), has_built_ins)]:
+        report(f"model {model.name}", _test_model, model, needs_tools)
     return max(codes)
 
 
@@ -14719,10 +15649,15 @@ def _tool_names(tools: Iterable[Tool]) -> str:
     return ", ".join(offered.name for offered in tools) or "no tools"
 
 
-def _test_model(model: Any) -> str:
+def _test_model(model: Any, needs_tools: bool) -> str:
     """Find out whether a model answers, and can call a tool."""
     if isinstance(model, EchoModel):
         return "answers, but it is only an echo"
+    if not needs_tools:
+        result = AgentRunner(model, timeout=120).run("Reply with OK.")
+        if result.stop_reason not in ("completed", "length"):
+            raise ModelError(result.error)
+        return "answers"
     was_called = threading.Event()
 
     def get_secret_number() -> int:
@@ -14773,8 +15708,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         """Reports a mistake in one line."""
 
         def error(self, message: str) -> NoReturn:
-            if "--model:" in message:
-                message += " (a model's name goes in --model-name)"
             raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
     command = _COMMANDS[argv[0]]
