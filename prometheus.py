@@ -1261,6 +1261,15 @@ def _sync_file(path: str | Path, flags: int) -> None:
         os.close(handle)
 
 
+def _when_not_busy(action: Callable[..., _T], *args: Any) -> _T:
+    """Windows refuses to replace a file that is open, or to open one that is being removed."""
+    for _ in range(200 if _IS_WINDOWS else 0):
+        with suppress(PermissionError):
+            return action(*args)
+        time.sleep(0.01)
+    return action(*args)
+
+
 def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace `path` in one step. A file that is there keeps its mode and its owner."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -1276,7 +1285,7 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
             with suppress(OSError, AttributeError):  # Windows has no `chown`.
                 os.chown(draft, old.st_uid, old.st_gid)
             draft.chmod(stat.S_IMODE(old.st_mode))
-        draft.replace(path)
+        _when_not_busy(draft.replace, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -1320,7 +1329,7 @@ class _LockFile:
     _mutex = threading.RLock()
 
     def __init__(self, path: str) -> None:
-        self.handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self.handle = _when_not_busy(os.open, path, os.O_RDWR | os.O_CREAT, 0o600)
         self.held: set[str] = set()
 
     @classmethod
@@ -1540,17 +1549,26 @@ def _compile_pattern(pattern: str) -> re.Pattern[str]:
     """A schema's pattern, which is in JavaScript's dialect. Raises re.error."""
     spaces = r"\s\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
     tokens = {r"\s": f"[{spaces}]", r"\S": f"[^{spaces}]", "[^]": r"[\s\S]", "(?<": "(?P<"}
+    tokens[r"[\S]"] = tokens[r"\S"]
     if not re.match(r"\(\?[a-z]*[ms]", pattern):
         tokens["$"] = r"\Z"  # Python's also matches before a last line break.
         tokens["."] = r"[^\n\r\u2028\u2029]"
 
     def translate(match: re.Match[str]) -> str:
         token = match[0]
+        if token.startswith(r"\k<"):
+            return f"(?P={token[3:-1]})"
         if token in tokens or not token.startswith("["):
             return tokens.get(token, token)
-        return re.sub(r"\\.", lambda escape: spaces if escape[0] == r"\s" else escape[0], token)
+        return "[" + re.sub(r"(?s)\\[wds]-|\\.|[\[&|~]", translate_in_class, token[1:])
 
-    token = r"(?s)\\.|\[\^]|\[(?:\\.|[^]\\])+]|\(\?<(?![=!])|[$.]"
+    def translate_in_class(match: re.Match[str]) -> str:
+        token = match[0].replace(r"\s", spaces)
+        if token.endswith("-") and len(token) > 2:  # After a class, a hyphen makes no range.
+            return token[:-1] + r"\-"
+        return token if token.startswith("\\") else f"\\{token}"
+
+    token = r"(?s)\\k<\w+>|\\.|\[\^]|\[(?:\\.|[^]\\])+]|\(\?<(?![=!])|[$.]"
     return re.compile(re.sub(token, translate, pattern), re.ASCII)
 
 
@@ -2669,6 +2687,10 @@ def _hang_up(sock: socket.socket | None) -> None:
     if sock:
         with suppress(OSError):
             socket.socket.shutdown(sock, socket.SHUT_RDWR)  # An SSLSocket's own would drop TLS.
+            if _IS_WINDOWS:  # There, a read that has begun outlasts the shutdown.
+                import ctypes
+
+                cast(Any, ctypes).windll.kernel32.CancelIoEx(ctypes.c_void_p(sock.fileno()), None)
 
 
 class _Proxy(NamedTuple):
@@ -3053,7 +3075,9 @@ _LEAKED_CALL = (
 )
 # The templates of DeepSeek and Qwen write the opening tag into the prompt, so that only the closing
 # one comes back. It then starts or ends a line, or is wedged between two sentences.
-_LONE_CLOSING_TAG = r"(?m:^</think>|</think>(?=[ \t\r]*\n)|(?<=[.!?])</think>(?=\w))"
+_LONE_CLOSING_TAG = (
+    r"(?m:^</think>|(?:(?<! )|(?<=[.!?] ))</think>(?=[ \t\r]*\n)|(?<=[.!?])</think>(?=\w))"
+)
 _CUT_ARGUMENTS: Any = "{"  # A call with these arguments is sent back, to be made again.
 
 
@@ -3113,12 +3137,15 @@ def _take_leaked_calls(text: str, messages: Sequence[Message]) -> tuple[str, lis
 def _could_be_quoted(call: ToolCall, source: str) -> bool:
     """Whether `source` has a call's tag, name and arguments, however they are spaced or escaped."""
 
-    def words(text: str) -> set[str]:
-        return set(re.findall(r"\w+", re.sub(r"\\+(u[\da-fA-F]{4}|[nrt])|[^\0-\x7f]", " ", text)))
+    def unescaped(text: str) -> str:
+        text = re.sub(r"\\+u([\da-fA-F]{4})", lambda escape: chr(int(escape[1], 16)), text)
+        return re.sub(r"\\+[nrt]", " ", text).replace("&lt;", "<").replace("&gt;", ">")
 
-    if not re.search(r"(?i)tool_calls?\b|function=", source):
+    source = unescaped(source)
+    if not any(tag in source for tag in _CALL_TAGS):
         return False
-    return words(f"{call.name} {_dumps(call.arguments)}") <= words(source)
+    words = re.findall(r"\w+", unescaped(f"{call.name} {_dumps(call.arguments)}"))
+    return set(words) <= set(re.findall(r"\w+", source))
 
 
 def _read_leaked_calls(body: str) -> list[ToolCall]:
@@ -3225,7 +3252,7 @@ _STATED_WAIT = (  # The first is OpenAI's and Groq's, the second Azure's and Gem
     r"((?:\d+(?:\.\d+)? ?(?:ms|milli\w*|s(?:ec\w*)?|m(?:in\w*)?|h(?:our\w*)?)?)+)"
 )
 _UNKNOWN_MODEL = (
-    r"model_not_found|(unknown|invalid|no such|not a valid) model|"
+    r"model_not_found|.message.:.model: |(unknown|invalid|no such|not a valid) model|"
     r"model\b.{0,120}(not found|not exist|not available|deprecated|decommissioned)"
 )
 
@@ -3897,8 +3924,9 @@ def _read_openai_usage(draft: _Draft, usage: _Json) -> None:
     draft.add_usage(
         prompt_tokens=usage.get("prompt_tokens") or usage.get("input_tokens"),
         completion_tokens=usage.get("completion_tokens") or usage.get("output_tokens"),
-        # The second name is DeepSeek's.
-        cached_tokens=details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
+        cached_tokens=details.get("cached_tokens")
+        or usage.get("prompt_cache_hit_tokens")  # DeepSeek
+        or usage.get("num_cached_tokens"),  # Mistral
         cache_write_tokens=details.get("cache_write_tokens")
         or usage.get("cache_creation_input_tokens"),
     )
@@ -3913,12 +3941,11 @@ def _read_cost(draft: _Draft, usage: _Json) -> None:
     cost = usage.get("cost")
     with suppress(TypeError, LookupError):
         if isinstance(cost, dict):  # Perplexity
-            cost = cost["total_cost"]
+            draft.add_cost(cost["total_cost"])
         elif usage.get("is_byok"):  # OpenRouter's own cost is then only its fee.
-            cost += usage["cost_details"]["upstream_inference_cost"]
-        elif cost is None:  # xAI
-            cost = usage["cost_in_usd_ticks"] / 1e10
-    draft.add_cost(cost)
+            draft.add_cost(cost + usage["cost_details"]["upstream_inference_cost"])
+        else:  # xAI counts in ticks.
+            draft.add_cost(usage["cost_in_usd_ticks"] / 1e10 if cost is None else cost)
 
 
 _PRICES = {
@@ -4008,7 +4035,8 @@ class _ChatCodec(_Codec):
         if body.get("error") or (not choices and ("message" in body or "detail" in body)):
             raise _Failure(body)
         choice = choices[0] if choices else {}
-        if usage := body.get("usage") or choice.get("usage"):  # Moonshot puts it in the choice.
+        # Moonshot puts the usage in the choice, and Groq in a field of its own.
+        if usage := body.get("usage") or choice.get("usage") or body.get("x_groq", {}).get("usage"):
             _read_openai_usage(draft, usage)
         if choice.get("error"):
             raise _Failure(choice["error"])
@@ -4028,6 +4056,8 @@ class _ChatCodec(_Codec):
             elif name in ("tool_calls", "function_call") and value:
                 for fragment in value if isinstance(value, list) else [value]:
                     draft.add_call(fragment, whole)
+            elif name == "executed_tools" and value:  # Groq
+                draft.used_hosted_tool = True
             elif name == "refusal" and value:
                 draft.add_text({"type": "refusal", "refusal": value})
             elif name in self.VENDOR_FIELDS and (value or (name, value) == self.EMPTY_REASONING):
@@ -4183,7 +4213,8 @@ class _MessagesCodec(_Codec):
     max_tokens = 16_384  # The API wants a limit. This one is lowered if the model's own is.
     ONLY_IN_CHAT = (
         "n seed logprobs top_logprobs logit_bias frequency_penalty presence_penalty store audio "
-        "response_format modalities prediction verbosity web_search_options stream_options"
+        "response_format modalities prediction verbosity web_search_options stream_options "
+        "prompt_cache_key prompt_cache_retention safety_identifier"
     ).split()
 
     def login(self, key: str) -> dict[str, str]:
@@ -4209,8 +4240,8 @@ class _MessagesCodec(_Codec):
                 params["tool_choice"] = {"type": "any" if choice == "required" else choice}
             case {"function": {"name": name}}:
                 params["tool_choice"] = {"type": "tool", "name": name}
-        if params.pop("parallel_tool_calls", True) is False:
-            choice = params.get("tool_choice", {"type": "auto"})
+        choice = params.get("tool_choice", {"type": "auto"})
+        if params.pop("parallel_tool_calls", True) is False and choice["type"] != "none":
             params["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
         return params
 
@@ -4259,7 +4290,18 @@ class _MessagesCodec(_Codec):
         if message.tool_call_id:
             call_id = _legal_name(message.tool_call_id)
             return [{"type": "tool_result", "tool_use_id": call_id, "content": text}]
-        blocks = list(self.vendor_fields(message, message.vendor).get("reasoning", ()))
+        uses = [
+            {
+                "type": "tool_use",
+                "id": _legal_name(call.id),
+                "name": call.name,
+                "input": call.arguments,
+            }
+            for call in message.tool_calls
+        ]
+        if kept := self.vendor_fields(message, message.vendor).get("blocks"):
+            return [uses.pop(0) if block["type"] == "tool_use" else block for block in kept]
+        blocks: list[_Json] = []
         for url in message.images:
             source = {"type": "url", "url": url}
             if inline := re.fullmatch(r"(?s)data:([^;,]*)[^,]*,(.*)", url):
@@ -4267,11 +4309,7 @@ class _MessagesCodec(_Codec):
             blocks.append({"type": "image", "source": source})
         if text.strip() or not (message.tool_calls or message.images):
             blocks.append({"type": "text", "text": text if text.strip() else "(nothing)"})
-        for call in message.tool_calls:
-            blocks += self.vendor_fields(message, call.vendor).get("reasoning", ())
-            use = {"id": _legal_name(call.id), "name": call.name, "input": call.arguments}
-            blocks.append({"type": "tool_use", **use})
-        return blocks
+        return blocks + uses
 
     def read_reply(self, draft: _Draft, body: _Json) -> None:
         if body.get("error") or "content" not in body:
@@ -4284,6 +4322,9 @@ class _MessagesCodec(_Codec):
             case "content_block_delta":
                 self._read_delta(draft, body["index"], body["delta"])
             case "content_block_start":
+                is_text = body["content_block"]["type"] == "text"
+                if is_text and draft.text and draft.items[-1]["type"] != "text":
+                    draft.add_text("\n\n")
                 draft.items.append({**body["content_block"], "index": body["index"]})
             case "message_start":
                 draft.raw_usage = body["message"].get("usage") or {}
@@ -4297,12 +4338,14 @@ class _MessagesCodec(_Codec):
 
     def _read_delta(self, draft: _Draft, index: int, delta: _Json) -> None:
         if "text" in delta:
-            return draft.add_text(delta["text"])
+            draft.add_text(delta["text"])
         block = next(item for item in reversed(draft.items) if item.get("index") == index)
         for name, piece in delta.items():
             if name != "type" and isinstance(piece, str):
                 if not isinstance(block.get(name), io.StringIO):
+                    earlier = block.get(name) or ""
                     block[name] = io.StringIO()
+                    block[name].write(earlier)
                 block[name].write(piece)
 
     def _read_end(self, draft: _Draft, end: _Json, usage: _Json | None) -> None:
@@ -4313,41 +4356,45 @@ class _MessagesCodec(_Codec):
         self._read_blocks(draft, _without_buffers(draft.items))
         given = {name: count for name, count in (usage or {}).items() if count is not None}
         usage = {**draft.raw_usage, **given}
-        cached = usage.get("cache_read_input_tokens") or 0
-        written = usage.get("cache_creation_input_tokens") or 0
+        # The top level leaves out what compaction and advisors have spent.
+        parts = usage.get("iterations") or [usage]
+
+        def total(name: str) -> int:
+            return sum(part.get(name) or 0 for part in parts)
+
+        cached = total("cache_read_input_tokens")
+        written = total("cache_creation_input_tokens")
         draft.add_usage(
-            prompt_tokens=(usage.get("input_tokens") or 0) + cached + written,
-            completion_tokens=usage.get("output_tokens"),
+            prompt_tokens=total("input_tokens") + cached + written,
+            completion_tokens=total("output_tokens"),
             cached_tokens=cached,
             cache_write_tokens=written,
         )
         _read_cost(draft, usage)
 
     def _read_blocks(self, draft: _Draft, blocks: list[_Json]) -> None:
-        """Thinking and the server's own tools are kept with the block that they came before."""
-        before: list[_Json] = []
+        """A turn with thinking, or with the server's own tools, must go back block by block."""
+        draft.text.clear()
+        follows_text = False
         for block in blocks:
+            kind = block["type"]
             block.pop("index", None)
             streamed_input = block.pop("partial_json", None)
-            if block["type"] == "tool_use":
+            if kind == "tool_use":
                 is_cut = draft.finish == "length" and block is blocks[-1]
-                arguments = _CUT_ARGUMENTS if is_cut else streamed_input or block.get("input")
+                given = block.pop("input", None)
+                arguments = _CUT_ARGUMENTS if is_cut else streamed_input or given
                 function = {"name": block["name"], "arguments": arguments}
-                call = {"id": block.get("id"), "function": function, "reasoning": before}
-                draft.add_call(call, whole=True)
-                before = []
-            elif block["type"] == "text":
-                draft.add_text(block.get("text") or "", show=False)
-                if before:
-                    draft.vendor.setdefault("reasoning", []).extend(before)
-                before = []
+                draft.add_call({"id": block.get("id"), "function": function}, whole=True)
+            elif kind == "text":
+                gap = "\n\n" if draft.text and not follows_text else ""
+                draft.add_text(gap + block["text"], show=False)
             else:
-                before.append(
-                    {**block, "input": _loads(streamed_input)} if streamed_input else block
-                )
-                draft.used_hosted_tool |= "thinking" not in block["type"]
-        if before and not draft.calls:
-            draft.vendor.setdefault("reasoning", []).extend(before)
+                block.update({"input": _loads(streamed_input)} if streamed_input else {})
+                draft.used_hosted_tool |= "thinking" not in kind
+            follows_text = kind == "text"
+        if any(block["type"] not in ("text", "tool_use") for block in blocks):
+            draft.vendor["blocks"] = [block for block in blocks if block.get("text", "-").strip()]
 
     def adapted(self, failure: _Failure, request: _Request) -> _Codec | None:
         limit = re.search(r"max_tokens: \d+ > (\d+)", failure.message)
@@ -4368,7 +4415,9 @@ def _without_refused_parts(failure: _Failure, messages: Sequence[Message]) -> di
     """
     replacements = {}
     is_sealed = failure.says("encrypted.content|invalid .?signature")
-    is_blind = failure.says("image|vision|multi-?modal") and not failure.is_outage
+    is_blind = (
+        failure.says("image|vision|multi-?modal|content must be a string") and not failure.is_outage
+    )
     prompts = [index for index, m in enumerate(messages) if m.role == "user" and not m.by_runner]
     for index, message in enumerate(messages):
         if is_sealed and message.origin:
@@ -4426,7 +4475,8 @@ class OpenAIModel:
             example = "http://localhost:11434/v1"
             raise ConfigError(f"base URL: {error}. It looks like {example}.") from None
         address, _, self._query = url.partition("?")
-        self.base_url = address.rstrip("/").removesuffix(_ChatCodec.path)
+        endpoints = "|".join(codec.path for codec in _CODECS.values())
+        self.base_url = re.sub(f"({endpoints})?/*$", "", address)
         self._may_switch_api = api is None
         self._codec = self._new_codec(api or _home_api(self.base_url) or "chat", hosted_tools)
         if api_key is None:
@@ -4677,7 +4727,8 @@ class OpenAIModel:
             or blames_key
             or failure.says("API.key.(not valid|invalid|expired)")
         ):
-            return "Check the key: OPENAI_API_KEY, or the variable that api_key_env names."
+            variable = _CODECS[_home_api(self.base_url) or "chat"].key_variable
+            return f"Check the key: {variable}, or the variable that api_key_env names."
         is_unreachable = "ConnectionRefusedError" in failure.codes or "gaierror" in failure.codes
         if failure.status in (404, 405) or is_unreachable:
             return "Check that the server runs, and the base URL: it usually ends in /v1."
@@ -4746,12 +4797,18 @@ class _TypedOutput:
             return _read_model_json(text)
         except ValueError as error:
             # Models say a few words first. Words after it might take it back, so they are refused.
-            prose = re.match(r'[^{}]{1,400}?(?=\{|\[\s*[]\[{"\d-])', text)
-            with suppress(ValueError):
-                value = _loads(text[prose.end() :].strip()) if prose else None
-                is_text = self.schema.get("type") == "string"
-                if value is not None and not (is_text and list(value) != ["value"]):
-                    return value
+            prose = text[:400].partition("{")[0]
+            starts = [bracket.start() for bracket in re.finditer(r"\[", prose)]
+            for start in [*starts, len(prose)]:
+                # A list inside one that is broken or cut off is no answer.
+                is_outermost = text.count("[", 0, start) == text.count("]", 0, start)
+                with suppress(ValueError):
+                    value = _loads(text[start:].strip()) if is_outermost else None
+                    is_text = self.schema.get("type") == "string"
+                    if isinstance(value, dict | list) and not (
+                        is_text and list(value) != ["value"]
+                    ):
+                        return value
             if self.schema.get("type") == "string" and text.strip():
                 return text.strip()
             raise _Invalid.because(f"it is not JSON ({error})") from None
@@ -5165,6 +5222,10 @@ class _Conversation:
         self.exchanges = _exchanges(m for m in messages if m.role not in ("system", "developer"))
         self.prompt = prompt
         self.total = len(messages)
+        replies = [
+            n for n, exchange in enumerate(self.exchanges) if exchange[0].role == "assistant"
+        ]
+        self.latest_reply = replies[-1] if replies else 0
 
     def _show(self, room: _Room, number: int) -> list[Message]:
         exchange = self.exchanges[number]
@@ -5195,8 +5256,8 @@ class _Conversation:
         return replace(room, **{name: number})
 
     def without_old_results(self, room: _Room, goal: float) -> _Room:
-        """Leave out tool results that the model has seen. It has not seen the last exchange."""
-        return self._advance(room, "results", len(self.exchanges) - 1, goal)
+        """Leave out tool results that the model has seen, which is those before its last reply."""
+        return self._advance(room, "results", self.latest_reply, goal)
 
     def within_window(self, room: _Room, too_long: float) -> _Room:
         """Make the view shorter than `too_long`, and if that is cheap, half as long.
@@ -5206,18 +5267,16 @@ class _Conversation:
         """
         fixed = _size([*self.system, self.prompt])
         goal = fixed + (too_long - fixed) / 2
-        replies = [
-            n for n, exchange in enumerate(self.exchanges) if exchange[0].role == "assistant"
-        ]
-        latest = replies[-1] if replies else 0
+        latest = self.latest_reply
+        has_reply = self.exchanges[latest][0].role == "assistant"
         room = self.without_old_results(room, goal)
-        if replies and self.exchanges[latest][0].tool_calls:
+        if has_reply and self.exchanges[latest][0].tool_calls:
             room = self._with_clip(room, latest, goal, least=(goal - fixed) / 2)
         if self.size(room) > goal + (too_long - goal) / 4:
             room = self._advance(room, "turns", latest, goal)
         if self.size(room) < too_long - 50:
             return room
-        if replies and _size(self._show(room, latest)) > goal - fixed:
+        if has_reply and _size(self._show(room, latest)) > goal - fixed:
             room = self._with_clip(room, latest, goal, least=(goal - fixed) / 2)
         if self.size(room) >= too_long - 50:
             room = self._advance(room, "prompts", len(self.exchanges), goal)
@@ -5304,7 +5363,8 @@ class _Transcript:
         self.model = ""
         # What was spent, sub-agents included.
         self.usage = Usage()
-        self.has_unknown_cost = False
+        self.known_cost = 0.0
+        self.unpriced: list[_Json] = []  # the usage of each request whose cost is unknown
         self.estimated_tokens = 0  # that the server did not report
         self.seconds = 0.0  # until the run last stopped
         # The tool calls, by id.
@@ -5390,10 +5450,10 @@ class _Transcript:
         self.usage.cache_write_tokens += spent.get("cache_write_tokens", 0)
         self.estimated_tokens += event.get("estimated_tokens", 0)
         if event["type"] == "reply" or spent["prompt_tokens"]:
-            self.has_unknown_cost |= spent.get("cost") is None
-            self.usage.cost = (
-                None if self.has_unknown_cost else round((self.usage.cost or 0) + spent["cost"], 10)
-            )
+            self.known_cost = round(self.known_cost + (spent.get("cost") or 0), 10)
+            if spent.get("cost") is None:
+                self.unpriced.append(spent)
+            self.usage.cost = None if self.unpriced else self.known_cost
 
     def _start(self, event: Event) -> None:
         self.model = event["model"]
@@ -6712,6 +6772,7 @@ class _Run:
         self.context = _Context(self)
         self.transcript = _Transcript(run_id, start.session)
         self.transcript.replay(start.events)
+        self.unpriced_before = len(self.transcript.unpriced)
 
     def drive(self) -> None:
         """The loop. It returns with a whole answer, and raises _Stopped for all other ends."""
@@ -6871,13 +6932,25 @@ class _Run:
                 cure = "Raise token_budget (--token-budget)."
                 raise _Stopped("budget", f"{spent} tokens are spent, of {budget}. {cure}")
             limit = run.runner.max_cost
-            cost = run.transcript.usage.cost or 0
+            cost = (run.cost() or 0) if limit else 0
             if limit and cost >= limit:
                 cure = "Raise max_cost (--max-cost)."
                 raise _Stopped("budget", f"${cost:.4f} is spent, of ${limit:g}. {cure}")
 
+    def cost(self) -> float | None:
+        """The dollars so far. Prices that were declared for a resume hold for what came before."""
+        cost = self.transcript.known_cost
+        prices = getattr(self.runner.model, "prices", None)
+        unpriced = self.transcript.unpriced
+        if len(unpriced) > self.unpriced_before or (unpriced and not prices):
+            return None
+        for spent in unpriced:
+            counts = {name: count for name, count in spent.items() if name != "total_tokens"}
+            cost += _cost_at(prices or {}, Usage(**counts))
+        return cost
+
     def check_cost_is_known(self) -> None:
-        if any(run.runner.max_cost and run.transcript.has_unknown_cost for run in self.lineage):
+        if any(run.runner.max_cost and run.cost() is None for run in self.lineage):
             self.abort(
                 _UnknownCost(
                     f"max_cost can't be kept: the server of {self.model_name()} reported no cost. "
@@ -6895,7 +6968,7 @@ class _Run:
             reply = self.complete(view)
         except ContextOverflow as error:
             return self.context.overflowed(str(error), size)
-        # Groq's own tools are not reported, but give more tokens than there are characters.
+        # A hosted tool that is not reported still gives more tokens than there are characters.
         counts_the_prompt = not reply.used_hosted_tool and reply.usage.prompt_tokens < size + 50_000
         if self.context.was_cut(size, reply.usage, counts_the_prompt):
             return None
@@ -12109,8 +12182,10 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         return "\n".join(facts)
 
     def _check(self, config: _Config) -> _Check | None:
-        if not config.until:
+        if config.until is None:
             return None
+        if not config.until.strip():
+            raise ConfigError("until is empty. Give a command, or leave it out.")
         if self._is_root_too_wide:
             raise ConfigError(f"until can't run in {self.root}. Name a workspace with --root.")
         workspace = _Workspace(self.root, **self._guarded_paths())
@@ -14690,6 +14765,14 @@ def _key_value(text: str) -> tuple[str, Any]:
     return key, value
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        import argparse
+
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
 def _prices(text: str) -> dict[str, float]:
     """An argparse type for prices, as KEY=VALUE pairs or as JSON."""
     given = _json_or_text(text)
@@ -14745,7 +14828,7 @@ _RUN_FLAGS = {
     "--context-tokens": _valued(
         "N", "leave old results out of a longer prompt (100000)", type=_number(int)
     ),
-    "--until": _valued("COMMAND", "go on until this command passes"),
+    "--until": _valued("COMMAND", "go on until this command passes", type=_not_blank),
 }
 _SERVER_FLAGS = {
     "--host": _valued("HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1"),
@@ -14837,7 +14920,7 @@ def _quoted_for_cmd(word: str) -> str:
     if re.fullmatch(r"[\w.:/\\=-]+", word):
         return word
     escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""')
-    return f'"{escaped}"'
+    return f'"{escaped}"'.replace("%", '"^%"')  # Within quotes, cmd.exe would expand %NAME%.
 
 
 def _raise_file_limit() -> None:
@@ -15773,10 +15856,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return code
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # The reader has gone. This keeps Python from complaining at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except (PrometheusError, OSError) as error:
+        is_einval = isinstance(error, OSError) and error.errno == 22 and not error.filename
+        if isinstance(error, BrokenPipeError) or (_IS_WINDOWS and is_einval):
+            # The reader has gone. This keeps Python from complaining at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
         _say(f"error: {_secrets.mask(str(error))}", "red")
         return 2 if isinstance(error, ConfigError) else 1
 

@@ -38,7 +38,7 @@ def test_thinking_is_in_neither_the_answer_nor_the_stream(serve, text):
         "hm\n</think>\n\ndone",
         "hm</think>\n\ndone",
         "hm.</think>done",
-        "hm </think>\ndone",
+        "hm. </think>\ndone",
         "hm\n</think>done",
         "</think>done",
         "hm</think>\r\ndone",
