@@ -9,6 +9,16 @@ from support import DEAD_URL, SCRIPT, ModelServer
 compileall.compile_file(SCRIPT, quiet=2)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_home(tmp_path_factory):
+    """No test sees the skills or the logins of whoever runs it. One that writes to a home makes its own."""
+    folder = str(tmp_path_factory.mktemp("home"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", folder)
+        patch.setenv("USERPROFILE", folder)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test works in an empty folder, with no key, no proxy, and a base URL that refuses connections."""

@@ -4,6 +4,7 @@ import itertools
 import re
 import socket
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -250,3 +251,26 @@ def test_clipping_a_page_leaves_no_piece_of_a_secret_on_either_side_of_the_gap(s
     assert result.count("[secret]") == 2
     assert secret[:12] not in result
     assert secret[-12:] not in result
+
+
+@pytest.mark.parametrize(("encoding", "header"), [("gzip", 31), ("GZIP", 31), ("deflate", 15), ("deflate", -15)])
+def test_a_compressed_reply_is_read(site, encoding, header):
+    packer = zlib.compressobj(wbits=header)
+    site.pages["/"] = (200, {"Content-Encoding": encoding}, packer.compress("café".encode()) + packer.flush())
+
+    assert "café" in site.get("/")
+
+
+def test_a_compression_that_cannot_be_read_is_named(site):
+    site.pages["/"] = (200, {"Content-Encoding": "br"}, b"\x0b\x01\x80abc\x03")
+
+    assert "compressed with br" in site.get("/")
+
+
+def test_a_url_in_the_instructions_is_not_one_that_the_user_wrote(site, public):
+    make({"AGENTS.md": f"See {public}/guide"})
+    model = ScriptedModel([ToolCall("http_get", {"url": f"{public}/guide"}), "done"])
+
+    result = AgentRunner(model, builtin_tools(".", agents_md=True)).run("go")
+
+    assert (result.stop_reason, site.asked) == ("needs_approval", [])

@@ -110,10 +110,9 @@ def test_clipping_does_not_leave_most_of_a_secret_unmasked(name, arguments, text
     ("name", "arguments", "text"),
     [
         ("run_command", {"command": "cat a"}, "x" * 50_000 + SECRET + "x" * (15_000 - 30)),
-        ("read_file", {"path": "a"}, "x" * 50_000 + SECRET + "x" * (7_500 - 30)),
         ("search_files", {"pattern": "needle"}, SECRET + "x" * (200 - 30) + "needle"),
     ],
-    ids=["run_command", "read_file", "search_files"],
+    ids=["run_command", "search_files"],
 )
 def test_clipping_does_not_leave_the_end_of_a_secret_unmasked(name, arguments, text, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
@@ -123,6 +122,17 @@ def test_clipping_does_not_leave_the_end_of_a_secret_unmasked(name, arguments, t
 
     assert "[secret]" in result
     assert SECRET[-12:] not in result
+
+
+@pytest.mark.parametrize(("kept", "rest"), [(500, "\nmore"), (29_800, "")], ids=["among others", "alone"])
+def test_cutting_a_long_line_does_not_leave_most_of_a_secret_unmasked(kept, rest, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    make({"a": "x" * (kept - 30) + SECRET + "x" * 50_000 + rest})
+
+    result = use("read_file", path="a")
+
+    assert "[secret]" in result
+    assert SECRET[:20] not in result
 
 
 LOOKALIKES = {
@@ -148,7 +158,7 @@ def test_text_that_only_starts_or_ends_like_a_secret_is_left_alone(text, monkeyp
 )
 def test_a_clipped_result_keeps_a_lookalike_that_is_away_from_the_gap(name, arguments, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
-    make({"a": LOOKALIKES["start"] + "x" * 100_000 + LOOKALIKES["end"]})
+    make({"a": LOOKALIKES["start"] + "x" * 100_000 + "\n" + LOOKALIKES["end"]})
 
     result = use(name, **arguments)
 

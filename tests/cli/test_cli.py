@@ -127,7 +127,7 @@ def test_unusable_standard_input_is_refused(monkeypatch, data, words):
         ("run hi --max-turns 0", "--max-turns"),
         ("run hi --token-budget 1.5", "--token-budget"),
         ("run hi --timeout nan", "--timeout"),
-        ("run hi --model qwen3", "--model-name"),
+        ("run hi --continue --session a", "either"),
         ("run hi --allow all", "--allow"),
         ("run hi --param temperature", "KEY=VALUE"),
         ("run hi --param api_key=1", "api_key"),

@@ -128,7 +128,7 @@ def test_a_tool_line_fits_the_terminal(serve, terminal):
 
     assert screen.finish() == 0
     widths = [sum(1 + (unicodedata.east_asian_width(c) == "W") for c in line) for line in screen.text.splitlines()]
-    assert len(widths) == 4
+    assert 4 < len(widths) < 30
     assert max(widths) <= COLUMNS
 
 
@@ -190,7 +190,8 @@ def test_in_a_conversation_a_typed_answer_shows_its_content(terminal, monkeypatc
     screen = terminal("EchoAgent", "--model", "echo", "--project", REPO)
 
     screen.expect("> ", "ping\n")
-    screen.expect("\nping\n")
+    screen.expect("ping\n")  # as it was typed
+    screen.expect("ping\n")
     screen.expect("> ", "exit\n")
 
     assert screen.finish() == 0
@@ -209,7 +210,7 @@ def test_approval_can_be_given_refused_or_given_for_good(serve, terminal):
     server = serve(touch("a", "b", "c", "d", "e"), touch("f"), "done")
     screen = terminal("go")
 
-    screen.expect('"touch a"')
+    screen.expect("$ touch a")
     for answer in ("what?", "Y", "no", "", "a"):
         screen.expect(QUESTION, answer + "\n")
 
@@ -242,7 +243,7 @@ def test_sub_agents_ask_one_at_a_time_under_their_own_names(serve, terminal):
     for _ in "ab":
         screen.expect("Kid wants")
         screen.expect(QUESTION)
-        screen.type("y\n" if re.findall(r'"command": "touch (.)', screen.text)[-1] == "b" else "n\n")
+        screen.type("y\n" if re.findall(r"  \$ touch (.)", screen.text)[-1] == "b" else "n\n")
 
     assert (screen.finish(), made()) == (0, ["b"])
     assert re.search("(?m)^ +Kid: ✓ run_command", screen.text)
@@ -272,3 +273,117 @@ def test_leaving_the_question_runs_nothing_and_ends_its_line(serve, terminal, ke
 
     assert (screen.finish(), made()) == (code, [])
     assert re.search(re.escape(QUESTION) + r"(\^C)?\n", screen.text)
+
+
+def said(server):
+    return [each["content"] for each in server.requests[-1]["messages"] if each["role"] == "user"]
+
+
+def test_a_paste_is_one_message_and_a_backslash_continues_a_line(serve, terminal):
+    server = serve("Noted.")
+    screen = terminal()
+
+    screen.expect("> ", "\x1b[200~/app/x.py:\r\tif a: \\\r\r  é\x1b[201~ why?\r")
+    screen.expect("Noted.")
+    screen.expect("> ", "one\r\r  two\rexit\r")  # from a terminal that does not mark a paste
+    screen.expect("Noted.")
+    screen.expect("> ", "first\\\r")
+    screen.expect(". ", "second\r")
+    screen.expect("Noted.")
+    screen.expect("> ", "\x04")
+
+    assert screen.finish() == 0
+    assert said(server) == ["/app/x.py:\n\tif a: \\\n\n  é why?", "one\n\n  two\nexit", "first\nsecond"]
+
+
+def test_a_paste_that_is_not_marked_keeps_its_tabs(serve, terminal):
+    server = serve("Noted.")
+    screen = terminal()
+
+    screen.expect("> ", "all:\r\tcc a.c\r")
+    screen.expect("Noted.")
+
+    assert said(server) == ["all:\n\tcc a.c"]
+
+
+def test_slash_commands_never_reach_the_model(serve, terminal):
+    server = serve("Noted.")
+    screen = terminal()
+
+    screen.expect("> ", "/help\n")
+    screen.expect("/undo")
+    screen.expect("> ", "/compact now\n")
+    screen.expect("not sent")
+    screen.expect("> ", "/etc/hosts is wrong\n")
+    screen.expect("Noted.")
+    screen.expect("> ", "/COST\n")
+    screen.expect("1 turn, ")
+    screen.expect("> ", "/new\n")
+    screen.expect("> ", "afresh\n")
+    screen.expect("Noted.")
+
+    assert (len(server.requests), said(server)) == (2, ["afresh"])
+
+
+def write(content, path="a"):
+    return calls(("write_file", {"path": path, "content": content}))
+
+
+def test_undo_goes_back_a_turn_at_a_time_and_the_model_is_told(serve, terminal):
+    server = serve(write("one"), "Done.", write("two"), "Done.", "Noted.")
+    screen = terminal()
+    screen.expect("> ", "write\n")
+    screen.expect("> ", "change\n")
+
+    screen.expect("> ", "/undo\n")
+    screen.expect("> ")
+    assert Path("a").read_text() == "one"
+    screen.type("/undo\n")
+    screen.expect("> ", "/undo\n")
+    screen.expect("> ", "and now?\n")
+    screen.expect("Noted.")
+
+    assert made() == []
+    assert "undone" in said(server)[-1]
+    assert "nothing to undo" in screen.text
+
+
+def test_an_edit_and_a_request_for_one_show_a_coloured_diff_and_a_denial_has_its_reason(serve, terminal, monkeypatch):
+    monkeypatch.delenv("NO_COLOR")
+    Path("a").write_text("old\n")
+    server = serve(
+        calls(("edit_file", {"path": "a", "old": "old", "new": "new"})), write("on: push\n", ".github/ci"), "ok"
+    )
+    screen = terminal("go")
+
+    screen.expect("\x1b[31m  -old")
+    screen.expect("\x1b[32m  +new")
+    screen.expect("\x1b[32m  +on: push")
+    screen.expect(QUESTION, "No, leave CI alone\n")
+
+    assert (screen.finish(), Path(".github").exists()) == (0, False)
+    assert "leave CI alone" in server.requests[-1]["messages"][-1]["content"]
+
+
+def test_a_command_is_asked_about_as_the_shell_gets_it_with_nothing_invisible(serve, terminal):
+    serve(calls(("run_command", {"command": 'echo "a\\b"\nls\u200b\xa0\u3164\ufe0f', "access": "full"})), "done")
+    screen = terminal("go")
+
+    screen.expect(QUESTION, "n\n")
+
+    assert '$ echo "a\\b"\n  > ls\\u200b\\xa0\\u3164\\ufe0f\n' in screen.text
+
+
+def test_waiting_and_a_running_command_show_and_a_failed_one_ends_with_its_output(serve, terminal, gate):
+    command = "echo first$?; until test -e go; do sleep 0.02; done; seq 100; exit 3"
+    serve(lambda request: gate.wait(60) and calls(("run_command", {"command": command})), "done")
+    screen = terminal("go")
+
+    screen.expect("waiting for the model")
+    gate.set()
+    screen.expect("$ echo first")
+    screen.expect(" s  first0")
+    Path("go").touch()
+
+    assert screen.finish() == 0
+    assert re.search(r"✗ .*exit code 3\n(  9\d\n)+  100\ndone", screen.text)

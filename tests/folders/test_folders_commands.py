@@ -13,6 +13,8 @@ from support import REPO, Raw, calls, cli, write_agent
 
 def able(request):
     """A model that calls the tool that it is offered."""
+    if not request.get("tools"):
+        return "OK"
     return "42" if request["messages"][-1]["role"] == "tool" else calls((request["tools"][0]["function"]["name"], {}))
 
 
@@ -49,7 +51,7 @@ def test_check_reports_agents_servers_and_each_model_once(serve):
     assert done.returncode == 0
     for line in ["agent A: count_words", "agent B", "server words: count_words", "model small", "model large"]:
         assert re.search(f"(?m)^ok +{line}", done.stdout)
-    assert [request["model"] for request in server.requests] == ["small", "small", "large", "large"]
+    assert [request["model"] for request in server.requests] == ["small", "small", "large"]
 
 
 def test_check_lists_only_the_tools_that_the_user_gave():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from prometheus import AgentRunner, Journal, ScriptedModel, ToolCall, builtin_tools, tool
+from prometheus import AgentRunner, Journal, ScriptedModel, ToolCall, ToolError, builtin_tools, tool
 from support import SCRIPT, calls, cli, write_agent
 from support.builtin_calls import make, told, use
 
@@ -197,7 +197,8 @@ def test_a_runner_in_the_workspace_cannot_be_made_to_run_what_the_model_wrote(se
     serve(lambda request: writes.get(request["messages"][-1]["content"], "done"))
     make({"tasks": "\n".join(paths)})
 
-    batch = subprocess.run([sys.executable, "fire.py", "batch", "tasks", "--model-name", "m"], capture_output=True)
+    command = [sys.executable, "fire.py", "batch", "tasks", "--model-name", "m", "--root", "."]
+    batch = subprocess.run(command, capture_output=True)
     subprocess.run([sys.executable, "fire.py", "--version"], capture_output=True)
 
     assert b"needs_approval" in batch.stdout.splitlines()[0]
@@ -259,7 +260,7 @@ def test_a_waiting_call_cannot_act_on_the_terminal(serve):
     serve(calls(("run_command", {"command": f"touch mark #{tricks}\nls", "access": "full"})))
     shown = run().stderr
 
-    assert re.search("touch mark.*ls", shown) and set(tricks).isdisjoint(shown)
+    assert re.search("touch mark.*\n  > ls", shown) and set(tricks).isdisjoint(shown)
 
 
 def test_a_stop_for_want_of_confinement_says_so(serve, monkeypatch):
@@ -295,3 +296,17 @@ def test_read_only_holds_for_a_sub_agent_that_allows_itself_more(serve):
 
     assert cli("run", "Outer", "go", "--model-name", "m", "--read-only", "--yes").returncode == 0
     assert len(server.requests) == 4 and not os.path.exists("mark")
+
+
+def test_a_denial_passes_its_reason_to_the_model_and_to_the_listener():
+    def refuse(call):
+        raise ToolError("not on a Friday")
+
+    events = []
+    runner = AgentRunner(ScriptedModel([ToolCall("mark", {}), "done"]), [mark], approve=refuse)
+
+    result = runner.run("go", on_event=events.append)
+
+    assert (result.output, Path("mark").exists()) == ("done", False)
+    assert "not on a Friday" in told(result)[0]
+    assert [event.why for event in events if event.type == "approval"] == ["not on a Friday"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import re
 import threading
 from dataclasses import dataclass
 
@@ -46,8 +47,20 @@ def test_an_agent_is_offered_under_its_name_and_takes_inputs():
 
     found = ToolRegistry([child]).schemas()[0]["function"]
 
-    assert (found["name"], found["description"]) == ("Fact_Checker", "Checks facts.")
+    assert found["name"] == "Fact_Checker"
+    assert re.search(r"agent Fact Checker.*returns text.*Checks facts\.", found["description"])
     assert found["parameters"]["required"] == ["inputs"]
+
+
+def test_a_typed_agent_is_offered_with_the_fields_that_it_returns():
+    @dataclass
+    class Verdict:
+        is_true: bool
+        source: str
+
+    found = ToolRegistry([agent("child", [], output_type=Verdict)]).schemas()[0]["function"]
+
+    assert "returns JSON with is_true, source" in found["description"]
 
 
 def test_two_unnamed_agents_are_told_to_take_names():
