@@ -1,70 +1,20 @@
 """`run` on a real terminal: streaming, progress, conversations, Ctrl-C and approval."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import select
-import signal
-import struct
 import subprocess
-import termios
 import threading
 import unicodedata
 from pathlib import Path
 
 import pytest
 
-from support import REPO, calls, chunk, spawn, stream, until, write_agent
+from support import REPO, calls, chunk, stream, until, write_agent
+from support.terminals import COLUMNS, Terminal
 
-QUESTION, COLUMNS = "[a]lways: ", 80
-
-
-class Terminal:
-    """The command line, with a pseudo-terminal as its controlling terminal."""
-
-    def __init__(self, *args, **options):
-        self.master, slave = os.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 24, COLUMNS, 0, 0))
-        streams = {"stdin": slave, "stdout": slave, "stderr": slave, **options}
-        self.process = spawn(*args, start_new_session=True, preexec_fn=self.take_control, **streams)
-        os.close(slave)
-        self.data, self.seen, self.ended = b"", 0, False
-
-    @staticmethod
-    def take_control():
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-
-    @property
-    def text(self):
-        return self.data.decode(errors="replace").replace("\r\n", "\n")
-
-    def read(self):
-        assert select.select([self.master], [], [], 30)[0], f"it hangs after {self.text!r}"
-        try:
-            data = os.read(self.master, 65536)
-        except OSError:
-            data = b""
-        self.data, self.ended = self.data + data, not data
-
-    def expect(self, words, then=""):
-        """Wait for new output with `words`, and then type."""
-        while (found := self.text.find(words, self.seen)) < 0:
-            assert not self.ended, f"no {words!r} in {self.text!r}"
-            self.read()
-        self.seen = found + len(words)
-        self.type(then)
-
-    def type(self, keys):
-        if keys:
-            os.write(self.master, keys.encode())
-
-    def finish(self):
-        while not self.ended:
-            self.read()
-        return self.process.wait(30)
+QUESTION = "[a]lways: "
 
 
 @pytest.fixture
@@ -372,18 +322,3 @@ def test_a_command_is_asked_about_as_the_shell_gets_it_with_nothing_invisible(se
     screen.expect(QUESTION, "n\n")
 
     assert '$ echo "a\\b"\n  > ls\\u200b\\xa0\\u3164\\ufe0f\n' in screen.text
-
-
-def test_waiting_and_a_running_command_show_and_a_failed_one_ends_with_its_output(serve, terminal, gate):
-    command = "echo first$?; until test -e go; do sleep 0.02; done; seq 100; exit 3"
-    serve(lambda request: gate.wait(60) and calls(("run_command", {"command": command})), "done")
-    screen = terminal("go")
-
-    screen.expect("waiting for the model")
-    gate.set()
-    screen.expect("$ echo first")
-    screen.expect(" s  first0")
-    Path("go").touch()
-
-    assert screen.finish() == 0
-    assert re.search(r"✗ .*exit code 3\n(  9\d\n)+  100\ndone", screen.text)
