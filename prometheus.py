@@ -79,10 +79,19 @@ import types
 import typing
 import weakref
 from collections import Counter, abc, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import (
     AbstractContextManager,
     ExitStack,
+    aclosing,
     closing,
     contextmanager,
     nullcontext,
@@ -97,6 +106,7 @@ from typing import (
     Annotated,
     Any,
     ClassVar,
+    Generic,
     Literal,
     NamedTuple,
     NoReturn,
@@ -171,7 +181,7 @@ class ConfigError(PrometheusError):
 class ModelError(PrometheusError):
     """The model can't be used. `result` holds the run as far as it got."""
 
-    result: RunResult | None = None
+    result: RunResult[Any] | None = None
     status: int | None = None
     blames_request = False  # The server found fault with what it was sent.
     is_outage = False  # The server is down or overloaded, and may come back by itself.
@@ -567,12 +577,30 @@ class AssistantReply:
     used_hosted_tool: bool = field(default=False, repr=False)
 
 
-@dataclass
-class RunResult:
-    """How a run ended. `turns` are the model's messages; `error` says why it stopped short."""
+_StopReason = Literal[
+    "completed",
+    "max_turns",
+    "budget",
+    "timeout",
+    "length",
+    "refused",
+    "invalid_output",
+    "check_failed",
+    "needs_approval",
+    "cancelled",
+    "failed",
+]
 
-    output: Any
-    stop_reason: str
+
+@dataclass
+class RunResult(Generic[_T]):
+    """How a run ended. `turns` are the model's messages.
+
+    Unless it has completed, `output` is None or the text that was cut off, and `error` says why.
+    """
+
+    output: _T
+    stop_reason: _StopReason
     turns: list[Message] = field(default_factory=list, repr=False)
     messages: list[Message] = field(default_factory=list, repr=False)
     usage: Usage = field(default_factory=Usage)
@@ -819,7 +847,8 @@ class _Stopped(BaseException):
     """Unwinds the work of a run that is over. It is no Exception, so that tools don't catch it."""
 
     def __init__(self, reason: str, detail: str | None = None) -> None:
-        self.reason = reason
+        # It is a `_StopReason`; or, for a server's job, "held" or "interrupted".
+        self.reason: Any = reason
         self.detail = detail
 
 
@@ -2077,6 +2106,31 @@ def _class_hints(cls: type) -> _Json:
     return typing.get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
 
 
+def _type_arguments(hint: Any) -> dict[Any, Any]:
+    """What a hint such as `Page[Item]` gives for each type variable."""
+    variables = getattr(typing.get_origin(hint), "__parameters__", ())
+    return dict(zip(variables, typing.get_args(hint), strict=False))
+
+
+def _substitute(hint: Any, arguments: dict[Any, Any]) -> Any:
+    if isinstance(hint, TypeVar):
+        return arguments.get(hint, hint)
+    variables = getattr(hint, "__parameters__", ()) if typing.get_origin(hint) else ()
+    return hint[tuple(arguments.get(v, v) for v in variables)] if variables else hint
+
+
+def _field_hints(hint: Any) -> _Json:
+    """The types of a class's fields, with the type variables of it and its bases filled in."""
+    cls = typing.get_origin(hint) or hint
+    arguments = _type_arguments(hint)
+    hints = _class_hints(cls)
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if _is_record(typing.get_origin(base) or base):
+            own = () if _is_typed_dict(cls) else inspect.get_annotations(cls)
+            hints.update((k, v) for k, v in _field_hints(base).items() if k not in own)
+    return {name: _substitute(inner, arguments) for name, inner in hints.items()}
+
+
 def _qualifier_of(hint: Any) -> str | None:
     """The name of the wrapper in a hint such as `NotRequired[int]`, if it has one."""
     name = getattr(typing.get_origin(hint), "__name__", None)
@@ -2121,6 +2175,8 @@ class _Describer:
             return self.describe(args[0])
         if isinstance(hint, dataclasses.InitVar):
             return self.describe(hint.type)
+        if isinstance(hint, TypeVar):  # Nothing was given for it.
+            return self.describe(hint.__bound__ or Any)
         if hasattr(hint, "__supertype__"):  # a NewType
             return self.describe(hint.__supertype__)
         return self._scalar(hint) or self._container(origin or hint, args) or self._named(hint)
@@ -2212,7 +2268,8 @@ class _Describer:
         if cls not in self._schemas:
             self._schemas[cls] = None
             outer = self._namespace
-            self._namespace = {**_namespace_of(cls), getattr(cls, "__name__", ""): cls}
+            bare = typing.get_origin(cls) or cls
+            self._namespace = {**_namespace_of(bare), getattr(bare, "__name__", ""): bare}
             self._schemas[cls] = self._record(cls)
             self._namespace = outer
             if cls in self._recursive_names:
@@ -2224,9 +2281,10 @@ class _Describer:
         name = self._recursive_names.setdefault(cls, f"{cls.__name__}{number}")
         return _Schema({"$ref": f"#/$defs/{name}"})
 
-    def _record(self, cls: Any) -> _Json:
+    def _record(self, hint: Any) -> _Json:
+        cls = typing.get_origin(hint) or hint
         if type(cls).__name__ == "TypeAliasType":
-            return self.describe(cls.__value__)
+            return self.describe(_substitute(cls.__value__, _type_arguments(hint)))
         if _is_pydantic(cls):
             keywords = _inline_refs(cls.model_json_schema(), self.definitions)
             schema = _schema(functools.partial(_build_pydantic, cls), **keywords)
@@ -2235,9 +2293,9 @@ class _Describer:
         if not (isinstance(cls, type) and (_is_record(cls) or hasattr(cls, "_fields"))):
             raise ConfigError(
                 f"the type {getattr(cls, '__name__', cls)} can't be described in JSON. "
-                "Use plain types, or a dataclass or TypedDict that is not generic"
+                "Use plain types, a dataclass or a TypedDict"
             )
-        hints = _class_hints(cls)
+        hints = _field_hints(hint)
         is_generated = (cls.__doc__ or "").startswith(f"{cls.__name__}(")
         summary, notes = _read_docstring(None if is_generated else cls.__doc__)
         if _is_typed_dict(cls):
@@ -2300,6 +2358,10 @@ class Tool:
                 f"{self.name!r} can't name a tool. "
                 "Give one of up to 64 letters, digits, _ and - with @tool(name=...)."
             )
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        """Run the function, and await it if need be. A wrapper of the tool can call this."""
+        return _call_and_await(self.function, **arguments)
 
 
 def _bind_arguments(called: Tool, call: ToolCall) -> _Json:
@@ -3249,7 +3311,8 @@ _OVERFLOW = (
 )
 _STATED_WAIT = (  # The first is OpenAI's and Groq's, the second Azure's and Gemini's.
     r"(?i)(?:try again in|retry[ _]?(?:after|in|delay))[\\\": ]+"
-    r"((?:\d+(?:\.\d+)? ?(?:ms|milli\w*|s(?:ec\w*)?|m(?:in\w*)?|h(?:our\w*)?)?)+)"
+    r"(?!\d+[-/:]\d)"  # A date or a time of day is no duration.
+    r"((?:\d+(?:\.\d+)? ?(?:ms|milli\w*|s(?:ec\w*)?|m(?:in\w*)?|h(?:our\w*)?|days?)?)+)"
 )
 _UNKNOWN_MODEL = (
     r"model_not_found|.message.:.model: |(unknown|invalid|no such|not a valid) model|"
@@ -3334,7 +3397,7 @@ class _Failure(Exception):
             date = parsedate_to_datetime(self.headers.get("retry-after"))
             return max(0, date.timestamp() - time.time())
         stated = re.search(_STATED_WAIT, self.text)
-        units = {"ms": 0.001, "mi": 60, "m": 60, "h": 3600, "ho": 3600}
+        units = {"ms": 0.001, "mi": 60, "m": 60, "h": 3600, "ho": 3600, "da": 86_400}
         return sum(
             float(number) * units.get(unit.lower().replace("milli", "ms")[:2], 1)
             for number, unit in re.findall(r"([\d.]+) ?([A-Za-z]*)", stated[1] if stated else "")
@@ -5057,6 +5120,7 @@ class _Task:
     served: bool = False  # It runs with the options of whichever server drives it.
     durable: bool = False  # A server takes it up after a restart.
     journal: str | None = None  # where the journal was, to tell if the project has been copied
+    terms: _Json | None = None  # what a batch was started with; see `_batch_terms`
 
 
 def _new_task(prompt: str, history: Iterable[Any] = (), images: Any = (), **more: Any) -> _Task:
@@ -5744,6 +5808,7 @@ class _Database:
                 self.path, timeout=60, isolation_level=None, check_same_thread=False
             )
             on_failure.callback(connection.close)
+            connection.create_function("casefold", 1, lambda text: str(text).casefold())
             self._set_up(connection)
             on_failure.pop_all()
         self._connection = connection
@@ -6020,6 +6085,45 @@ class _RunRow(NamedTuple):
 _RUN_COLUMNS = ", ".join(_RunRow._fields)
 
 
+_STATUSES = (*typing.get_args(_StopReason), *_UNFINISHED)
+
+
+class _RunFilter(NamedTuple):
+    """Which runs are wanted. `text` is to be in their prompt, and `since` is a time."""
+
+    agent: str | None = None
+    status: str | None = None
+    session: str | None = None
+    text: str | None = None
+    since: float | None = None
+
+    def as_sql(self) -> tuple[str, list[Any]]:
+        if self.status not in (None, *_STATUSES):
+            raise ConfigError(_unknown("status", self.status, _STATUSES))
+        conditions: dict[str, list[Any]] = {"1": []}
+        if self.agent:
+            conditions["agent = ? COLLATE NOCASE"] = [self.agent]
+        if self.status:  # A run that is stored as running may have been interrupted.
+            conditions["status IN (?, ?)"] = [
+                self.status,
+                self.status.replace("interrupted", "running"),
+            ]
+        if self.session:
+            conditions["number IN (SELECT number FROM runs WHERE session = ? OR id = ?)"] = [
+                self.session
+            ] * 2
+        if self.since:
+            conditions["started >= ?"] = [self.since]
+        if self.text:
+            # The table has only the start of a long prompt, and LIKE folds only the case of ASCII.
+            first_event = "SELECT data FROM events WHERE events.id = (number << 32) + 1"
+            whole = f"json_extract(ifnull(({first_event}), task), '$.prompt')"
+            prompt = f"CASE WHEN prompt LIKE '%…' THEN {whole} ELSE prompt END"
+            lower = "lower" if self.text.isascii() else "casefold"
+            conditions[f"instr({lower}({prompt}), ?)"] = [" ".join(self.text.casefold().split())]
+        return " AND ".join(conditions), list(itertools.chain(*conditions.values()))
+
+
 class _RunStore:
     """The runs in one journal. Apart from `find`, its methods take a run's whole id."""
 
@@ -6042,6 +6146,14 @@ class _RunStore:
             return []
         query = "SELECT id FROM runs WHERE id >= ? AND id < ? LIMIT 5"
         return [run_id for (run_id,) in self._db.query(query, start, f"{start}~")]
+
+    def batch_samples(self, name: str) -> list[str]:
+        """One run of a batch for each of its terms, among the completed runs and the others."""
+        query = (
+            "SELECT min(id) FROM runs WHERE id >= ? AND id < ? "
+            "GROUP BY json_extract(task, '$.terms'), status = 'completed'"
+        )
+        return [run_id for (run_id,) in self._db.query(query, name, f"{name}~")]
 
     def find(self, prefix: str) -> str:
         """The id of the one run that starts with `prefix`; for "last", of the newest."""
@@ -6079,16 +6191,43 @@ class _RunStore:
         """A run as the public interfaces show it."""
         return self._describe(self._row(run_id))
 
-    def newest(self, limit: int | None, before: str | None) -> Iterator[_Json]:
+    def newest(
+        self, limit: int | None, before: str | None, wanted: _RunFilter | None = None
+    ) -> Iterator[_Json]:
         """The descriptions of the runs, newest first; with `before`, of those older than it."""
+        wanted = wanted or _RunFilter()
+        condition, values = wanted.as_sql()
         below = self._row(before).number if before else math.inf
         left = math.inf if limit is None else limit
-        query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE number < ? ORDER BY number DESC LIMIT ?"
-        while page := self._db.query(query, below, min(left, 100)):
+        query = (
+            f"SELECT {_RUN_COLUMNS} FROM runs WHERE number < ? AND {condition} "
+            "ORDER BY number DESC LIMIT ?"
+        )
+        while page := self._db.query(query, below, *values, min(left, 100)):
             for row in itertools.starmap(_RunRow, page):
-                yield self._describe(row)
+                run = self._describe(row)
                 below = row.number
-            left -= len(page)
+                if wanted.status in (None, run["status"]):
+                    left -= 1
+                    yield run
+
+    def usages(self, wanted: _RunFilter) -> Iterator[_Json]:
+        """What each of the wanted runs has spent. It is far quicker than describing them."""
+        condition, values = wanted.as_sql()
+        tokens, cost = (
+            f"json_extract(summary, '$.usage.{name}')" for name in ("total_tokens", "cost")
+        )
+        query = f"SELECT id, {tokens}, {cost} FROM runs WHERE {condition}"
+        for run_id, total, dollars in self._db.query(query, *values):
+            if total is not None:
+                yield {"total_tokens": total, "cost": dollars}
+            elif wanted.status in (None, self.status(run_id)):
+                yield self.describe(run_id)["usage"]
+
+    def title_of(self, session: str) -> str:
+        """The start of a session's first prompt."""
+        query = "SELECT prompt FROM runs WHERE session = ? OR id = ? ORDER BY number LIMIT 1"
+        return "".join(prompt for (prompt,) in self._db.query(query, session, session))
 
     def queues(self) -> list[str]:
         """The servers, dead or alive, that have runs in their queues."""
@@ -6748,7 +6887,7 @@ class _Run:
 
     def __init__(
         self,
-        runner: AgentRunner,
+        runner: AgentRunner[Any],
         run_id: str,
         start: _Start,
         stream: _EventStream,
@@ -6756,6 +6895,7 @@ class _Run:
     ) -> None:
         self.runner = runner
         self.prepared = runner.prepared
+        self.own_prompt = None if callable(runner.system_prompt) else runner.system_prompt
         self.id = run_id
         self.start = start
         self.stream = stream
@@ -6787,14 +6927,14 @@ class _Run:
 
     # -- Beginning and ending
 
-    def execute(self, cancel: threading.Event | None = None) -> RunResult:
+    def execute(self, cancel: threading.Event | None = None) -> RunResult[Any]:
         """Begin or go on, and see to it that the end is recorded, whatever it is."""
         last = self.start.events[-1] if self.start.events else Event()
         if last.get("run_id") == self.id and last.get("stop_reason") == "completed":
             self.is_over = True
             if self.stream.listener and self is self.root:
                 self.stream.listener(last)
-            return self.end("completed")
+            return self.result(self.stored_output(last["output"]), "completed", None)
         raised: BaseException | None = None
         try:
             with _CancelScope(self.runner.timeout, cancel) as self.scope:
@@ -6823,12 +6963,15 @@ class _Run:
     def begin(self) -> None:
         if self.transcript.messages:
             return self.emit("run_resumed")
+        if callable(self.runner.system_prompt):
+            self.own_prompt = _call_and_await(self.runner.system_prompt)
+            _check_type("what system_prompt gives", self.own_prompt, str, "text")
         self.emit(
             "run_started",
             prompt=self.start.task.prompt,
             images=self.start.task.images,
             history=self.start.task.history,
-            system=self.prepared.system_prompt(self.runner.system_prompt),
+            system=self.prepared.system_prompt(self.own_prompt),
             model=self.model_name(),
         )
 
@@ -6836,7 +6979,7 @@ class _Run:
         model = self.runner.model
         return str(getattr(model, "name", type(model).__name__))
 
-    def end(self, reason: str, detail: str | None = None, **fields: Any) -> RunResult:
+    def end(self, reason: Any, detail: str | None = None, **fields: Any) -> RunResult[Any]:
         transcript = self.transcript
         output = None
         if reason == "completed":
@@ -6862,9 +7005,22 @@ class _Run:
                     **fields,
                 )
         self.is_over = True
+        return self.result(output, reason, detail)
+
+    def result(self, output: Any, reason: Any, error: str | None) -> RunResult[Any]:
+        transcript = self.transcript
         return RunResult(
-            output, reason, transcript.turns, transcript.messages, transcript.usage, self.id, detail
+            output, reason, transcript.turns, transcript.messages, transcript.usage, self.id, error
         )
+
+    def stored_output(self, stored: Any) -> Any:
+        """A finished run's output: typed if the runner's type still fits it, and else as stored."""
+        with suppress(_Invalid):
+            output = self.answer_in(len(self.transcript.turns) - 1)
+            # A set is stored as a list in any order.
+            if Counter(_stored(output)) == Counter(_stored(stored)):
+                return output
+        return stored
 
     def abort(self, error: Exception) -> NoReturn:
         """Fail the whole run, with an error that no tool or model may mistake for its own."""
@@ -7373,6 +7529,8 @@ class _ToolCalls:
         except BaseException as error:  # An exit or a cancelled task ends only the call.
             if error is run.stream.crash:
                 raise _Stopped("failed") from None
+            if not isinstance(error, PrometheusError):
+                _log_exception(f"The tool {call.name} has raised an exception.", error)
             return self._fail(call, _explain(error), _seconds_since(started))
         extras = {"facts": context.facts, **context.diff()}
         self._finish(call, content, context.failed, _seconds_since(started), extras)
@@ -7405,6 +7563,18 @@ class _ToolCalls:
                     seconds=seconds,
                     **{name: value for name, value in extras.items() if value},
                 )
+
+
+def _log_exception(message: str, error: BaseException) -> None:
+    """Log a warning with a traceback. If that holds a secret, it goes as masked text."""
+    import traceback
+
+    text = "".join(traceback.format_exception(error)).rstrip()
+    masked = _secrets.mask_result(text)
+    if masked == text:
+        _log().warning("%s", message, exc_info=error)
+    else:
+        _log().warning("%s\n%s", message, masked)
 
 
 class _RunCallContext(_CallContext):
@@ -7458,13 +7628,13 @@ class _RunCallContext(_CallContext):
         return stream.store.record_write(stream.run_id, change) if stream.store else nullcontext()
 
     def user_wrote(self) -> list[str]:
-        texts = [run.runner.system_prompt for run in self._run.lineage]
+        texts = [run.own_prompt for run in self._run.lineage]
         for message in self._run.root.transcript.messages:
             if message.role == "user" and not message.by_runner:
                 texts.append(message.content)
         return [text for text in texts if text]
 
-    def delegate(self, agent: AgentRunner, prompt: str) -> Any:
+    def delegate(self, agent: AgentRunner[Any], prompt: str) -> Any:
         parent = self._run
         if len(parent.lineage) > _MAX_AGENT_DEPTH:
             raise ToolError(
@@ -7488,7 +7658,7 @@ class _RunCallContext(_CallContext):
 
 
 def _run_task(
-    runner: AgentRunner,
+    runner: AgentRunner[Any],
     run_id: str,
     task: _Task | None,
     listener: _Listener | None = None,
@@ -7496,7 +7666,7 @@ def _run_task(
     wants_text: bool = True,
     only_if_queued: bool = False,
     on_trouble: _TroubleHandler | None = None,
-) -> RunResult:
+) -> RunResult[Any]:
     """Start the run `run_id` on `task`; or, if the journal has that run, go on with it.
 
     Every interface comes through here. The model is streamed if there is a listener that
@@ -7526,13 +7696,101 @@ def _run_task(
         return run.execute(cancel)
 
 
-def _failed_result(error: BaseException) -> RunResult:
+def _failed_result(error: BaseException) -> RunResult[Any]:
     """The result of a run that raised `error`."""
-    result: RunResult | None = getattr(error, "result", None)
+    result: RunResult[Any] | None = getattr(error, "result", None)
     return result or RunResult(None, "failed", error=_secrets.mask(_explain(error)))
 
 
-class AgentRunner(_Closing):
+class _LastEvent(Event):
+    """The `run_finished` that ends a stream. Its attribute `result` has the typed output."""
+
+    __slots__ = ("result",)
+    result: RunResult[Any]
+
+
+class _BackgroundRun:
+    """A run in a thread of its own. It posts its events, and then its result or its error."""
+
+    def __init__(
+        self, start: Callable[[_Listener], RunResult[Any]], post: Callable[[Any], object]
+    ) -> None:
+        self.scope = _CancelScope(interruptible=True)
+        self.has_ended = False
+        self.result: RunResult[Any] | None = None
+        self._last = Event()
+        _start_thread(self.scope.run, self._work, start, post)
+
+    def _work(
+        self, start: Callable[[_Listener], RunResult[Any]], post: Callable[[Any], object]
+    ) -> None:
+        try:
+            post(start(post))
+        except BaseException as error:
+            with suppress(RuntimeError):  # The caller's event loop has been closed.
+                post(error)
+
+    def take(self, item: Any) -> Iterator[Event]:
+        """The events to hand on for something that was posted. Raises the run's error."""
+        if isinstance(item, Event):
+            if item["type"] == "run_finished" and not item["depth"]:
+                self._last = item  # It waits for the result.
+            else:
+                yield item
+            return
+        self.has_ended = True
+        self.result = item if isinstance(item, RunResult) else _failed_result(item)
+        if self._last:
+            last = _LastEvent(self._last)
+            last.result = self.result
+            yield last
+        if isinstance(item, BaseException):
+            raise item
+
+    def abandon(self) -> None:
+        """Cancel the run unless it has ended. What a finished run has started may go on."""
+        if not self.has_ended:
+            self.scope.stop("cancelled")
+
+    def discard(self, item: Any) -> None:
+        """Take something that was posted after the caller has lost interest."""
+        self.has_ended = not isinstance(item, Event)
+
+
+async def _events_of(
+    start: Callable[[_Listener], RunResult[Any]], results: list[Any]
+) -> AsyncGenerator[Event, None]:
+    """The events of a run in the background. Its result is added to `results`."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[Any] = asyncio.Queue()
+
+    def start_for_loop(post: _Listener) -> RunResult[Any]:
+        _callers_loop.set(loop)
+        return start(post)
+
+    def post_to_loop(item: Any) -> None:
+        loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+    run = _BackgroundRun(start_for_loop, post_to_loop)
+    try:
+        while not run.has_ended:
+            for event in run.take(await inbox.get()):
+                yield event
+        results.append(run.result)
+    finally:
+        run.abandon()
+        while not run.has_ended:  # Let it record its end.
+            run.discard(await inbox.get())
+
+
+_Typed = TypeVar("_Typed")
+_Prompt = str | Callable[[], Any] | None
+_History = Iterable[Message | _Json]
+
+
+class AgentRunner(_Closing, Generic[_T]):
     """A model, its tools and its limits. It is reusable, thread-safe and picklable.
 
     `token_budget`, `max_cost` (in dollars) and `timeout` hold for a whole run, sub-agents included.
@@ -7543,11 +7801,48 @@ class AgentRunner(_Closing):
 
     _check: _Check | None = None
 
+    # These four only tell a type checker what the output is: the type given, text, or unknown.
+    @overload
     def __init__(
+        self: AgentRunner[_Typed],
+        model: Any,
+        tools: Any = ...,
+        system_prompt: _Prompt = ...,
+        max_turns: int = ...,
+        *,
+        output_type: type[_Typed],
+        **settings: Any,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: AgentRunner[_Typed],
+        model: Any,
+        tools: Any,
+        system_prompt: _Prompt,
+        max_turns: int,
+        output_type: type[_Typed],
+        *args: Any,
+        **settings: Any,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: AgentRunner[str],
+        model: Any,
+        tools: Any = ...,
+        system_prompt: _Prompt = ...,
+        max_turns: int = ...,
+        output_type: None = ...,
+        strategy: Callable[..., Any] | None = ...,
+        *args: Any,
+        **settings: Any,
+    ) -> None: ...
+    @overload
+    def __init__(self: AgentRunner[Any], model: Any, *args: Any, **settings: Any) -> None: ...
+    def __init__(  # type: ignore[misc]
         self,
         model: Any,
         tools: Any = (),
-        system_prompt: str | None = None,
+        system_prompt: _Prompt = None,
         max_turns: int = 16,
         output_type: Any = None,
         strategy: Any = None,
@@ -7562,7 +7857,8 @@ class AgentRunner(_Closing):
         max_cost: float | None = None,
         context_tokens: int = 100_000,
     ) -> None:
-        _check_type("system_prompt", system_prompt, str, "text")
+        if not callable(system_prompt):
+            _check_type("system_prompt", system_prompt, str, "text, or a function that gives it")
         _check_type("approve", approve, abc.Callable, "a function of the call")
         _check_positive("max_turns", max_turns or 0)
         _check_positive("token_budget", token_budget)
@@ -7642,66 +7938,80 @@ class AgentRunner(_Closing):
     def run(
         self,
         prompt: str,
-        history: Iterable[Message | _Json] = (),
+        history: _History = (),
         images: Any = (),
         on_event: _Listener | None = None,
         cancel: threading.Event | None = None,
-    ) -> RunResult:
-        """Do one task. Raises ModelError, with the partial result, if the server can't be used."""
-        return _run_task(self, _new_id(), _new_task(prompt, history, images), on_event, cancel)
+        *,
+        session: str | None = None,
+    ) -> RunResult[_T]:
+        """Do one task. Raises ModelError, with the partial result, if the server can't be used.
+
+        With a journal, the runs of one `session` see each other's messages, and take turns.
+        """
+        _check_type("session", session, str, "text")
+        if session and not self.journal:
+            raise ConfigError("a session is kept in a journal: pass journal=Journal(path).")
+        task = _new_task(prompt, history, images, session=session)
+        return _run_task(self, _new_id(), task, on_event, cancel)
 
     def resume(
         self, run_id: str, on_event: _Listener | None = None, cancel: threading.Event | None = None
-    ) -> RunResult:
+    ) -> RunResult[_T]:
         """Go on with a journalled run, under this runner's limits. A unique prefix is enough."""
         if not self.journal:
             raise ConfigError("resume needs the run's journal: pass journal=Journal(path).")
         return _run_task(self, self.journal.store.find(run_id), None, on_event, cancel)
 
+    def stream(
+        self, prompt: str, history: _History = (), images: Any = (), **options: Any
+    ) -> Generator[Event, None, None]:
+        """The events of a `run`, as they come. Leaving the loop early cancels the run."""
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        run = _BackgroundRun(
+            lambda post: self.run(prompt, history, images, post, **options), inbox.put
+        )
+        try:
+            while not run.has_ended:
+                with suppress(queue.Empty):
+                    yield from run.take(inbox.get(timeout=_LONGEST_WAIT))
+        finally:
+            run.abandon()
+            while not (run.has_ended or sys.is_finalizing()):  # Let it record its end.
+                run.discard(inbox.get())
+
+    def astream(
+        self, prompt: str, history: _History = (), images: Any = (), **options: Any
+    ) -> AsyncGenerator[Event, None]:
+        """`stream`, for `async for`. Async tools run on the caller's event loop."""
+        return _events_of(lambda post: self.run(prompt, history, images, post, **options), [])
+
     async def arun(
         self,
         prompt: str,
-        history: Iterable[Message | _Json] = (),
+        history: _History = (),
         images: Any = (),
         on_event: _Listener | None = None,
         cancel: threading.Event | None = None,
-    ) -> RunResult:
+        *,
+        session: str | None = None,
+    ) -> RunResult[_T]:
         """`run`, awaitable and cancellable. Async tools and `on_event` run on the caller's loop."""
-        import asyncio
 
-        loop = asyncio.get_running_loop()
-        scope = _CancelScope(interruptible=True)
-        inbox: asyncio.Queue[Event | RunResult | BaseException] = asyncio.Queue()
+        def start(post: _Listener) -> RunResult[_T]:
+            return self.run(prompt, history, images, on_event and post, cancel, session=session)
 
-        def post(item: Event | RunResult | BaseException) -> None:
-            loop.call_soon_threadsafe(inbox.put_nowait, item)
-
-        def work() -> None:
-            _callers_loop.set(loop)
-            try:
-                post(self.run(prompt, history, images, post if on_event else None, cancel))
-            except BaseException as error:
-                with suppress(RuntimeError):  # The loop has been closed.
-                    post(error)
-
-        _start_thread(scope.run, work)
-        item: Event | RunResult | BaseException = Event()
-        try:
-            while isinstance(item := await inbox.get(), Event):
-                heard = on_event(item) if on_event else None
+        results: list[Any] = []
+        async with aclosing(_events_of(start, results)) as events:
+            async for event in events:
+                heard = on_event(event) if on_event else None
                 if inspect.isawaitable(heard):
                     await heard
-        finally:
-            while isinstance(item, Event):  # We were cancelled. Let the run record its end.
-                scope.stop("cancelled")
-                item = await inbox.get()
-        if isinstance(item, BaseException):
-            raise item
-        return item
+        return cast(RunResult[_T], results[0])
 
     def map(
         self, prompts: Iterable[str], concurrency: int = 8, executor: Executor | None = None
-    ) -> Iterator[RunResult]:
+    ) -> Iterator[RunResult[_T]]:
         """A result for each prompt, lazily and in order. A run that fails is a result too."""
         if isinstance(prompts, str):
             raise ConfigError("map takes several prompts. For one, use run.")
@@ -7713,7 +8023,7 @@ class AgentRunner(_Closing):
             for future in futures
         )
 
-    def _run_without_raising(self, prompt: str) -> RunResult:
+    def _run_without_raising(self, prompt: str) -> RunResult[Any]:
         try:
             return self.run(prompt)
         except Exception as error:
@@ -11937,7 +12247,7 @@ _BUILT_IN_PROMPT = (
 )
 
 
-class _FolderRunner(AgentRunner):
+class _FolderRunner(AgentRunner[Any]):
     """A runner that is made from a project's `files`, and takes them along when it is pickled."""
 
     def __init__(self, files: _Files, check: _Check | None, **settings: Any) -> None:
@@ -11964,7 +12274,7 @@ def _existing_folder(path: str, role: str) -> Path:
     return folder
 
 
-class _Project(_Closing, Mapping[str, AgentRunner]):
+class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
     """A project's agents by name. Each is built when it is first asked for."""
 
     def __init__(
@@ -11986,8 +12296,8 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
             self._left_out |= {"filesystem", "shell"}
         self._server_suffix = server_suffix
         self._files = _Files()
-        self._agents: dict[str, AgentRunner] = {}
-        self._runners: list[AgentRunner] = []  # all that were built, the chosen ones too
+        self._agents: dict[str, AgentRunner[Any]] = {}
+        self._runners: list[AgentRunner[Any]] = []  # all that were built, the chosen ones too
         self._toolboxes: dict[tuple[str, ...], ToolRegistry] = {}
         self._lock = threading.RLock()
 
@@ -12019,7 +12329,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
     def __contains__(self, name: object) -> bool:
         return name in self.config_paths
 
-    def __getitem__(self, name: str) -> AgentRunner:
+    def __getitem__(self, name: str) -> AgentRunner[Any]:
         with self._lock:
             return self._agent(name, ())
 
@@ -12066,7 +12376,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
         name: str | None,
         open_journal: Callable[[], Journal],
         approve: Callable[[ToolCall], bool] | None = None,
-    ) -> tuple[AgentRunner, _Settings]:
+    ) -> tuple[AgentRunner[Any], _Settings]:
         """The runner for an agent that the user runs, and the settings that make it again.
 
         The journal is opened last, so that a mistake in the settings leaves no state behind.
@@ -12115,7 +12425,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 raise
             raise ConfigError(f"{self.config_paths[str(name)][0]}: {error}") from None
 
-    def _agent(self, name: str, callers: tuple[str, ...]) -> AgentRunner:
+    def _agent(self, name: str, callers: tuple[str, ...]) -> AgentRunner[Any]:
         """An agent as the library and other agents get it."""
         if name in callers:
             cycle = " -> ".join((*callers[callers.index(name) :], name))
@@ -12128,7 +12438,7 @@ class _Project(_Closing, Mapping[str, AgentRunner]):
                 self._agents[name] = self._build(self._parts(name, config, callers))
         return self._agents[name]
 
-    def _build(self, parts: _Json) -> AgentRunner:
+    def _build(self, parts: _Json) -> AgentRunner[Any]:
         runner = _FolderRunner(self._files, **parts)
         self._runners.append(runner)
         return runner
@@ -12391,7 +12701,7 @@ def load_agents(
     *,
     model: Any = None,
     root: str | Path | None = None,
-) -> Mapping[str, AgentRunner]:
+) -> Mapping[str, AgentRunner[Any]]:
     """A project's agents by name. Each is loaded when it is first looked up.
 
     `model` takes the place of every agent's own, as in a test. `root` is the workspace of the
@@ -12539,13 +12849,13 @@ class _Jobs:
         self._ready: deque[_Job] = deque()
         self._sessions: dict[str, deque[_Job]] = {}  # Only the first job of each may run.
         self._holds: dict[str, _Hold] = {}  # by agent
-        self._agents: dict[str | None, tuple[AgentRunner, _Settings]] = {}
+        self._agents: dict[str | None, tuple[AgentRunner[Any], _Settings]] = {}
 
-    def runner(self, agent: str | None) -> AgentRunner:
+    def runner(self, agent: str | None) -> AgentRunner[Any]:
         """The runner of an agent, under this server's options. Raises ConfigError."""
         return self._choose(agent)[0]
 
-    def _choose(self, agent: str | None) -> tuple[AgentRunner, _Settings]:
+    def _choose(self, agent: str | None) -> tuple[AgentRunner[Any], _Settings]:
         agents = self._agents
         if agent not in agents:
             try:
@@ -12833,12 +13143,13 @@ class _Jobs:
                 raise
             _log().warning("run %s failed: %s", job.id, _explain(error))
             result = _failed_result(error)
-        if not result.messages and result.stop_reason not in ("held", "interrupted"):
+        status: str = result.stop_reason  # A job knows more ways to stop than a plain run.
+        if not result.messages and status not in ("held", "interrupted"):
             # It has ended before it could say so itself.
-            self.store.conclude(job.id, result.stop_reason, result.error or "", ["queued"])
-        return result.stop_reason == "held"
+            self.store.conclude(job.id, status, result.error or "", ["queued"])
+        return status == "held"
 
-    def _run(self, job: _Job, on_trouble: _TroubleHandler | None) -> RunResult:
+    def _run(self, job: _Job, on_trouble: _TroubleHandler | None) -> RunResult[Any]:
         task = self.store.task(job.id)
         settings = cast(_Settings, task.settings)
         with ExitStack() as stack:
@@ -12846,7 +13157,7 @@ class _Jobs:
                 error = self._config_error(job.agent)
                 if error and job.durable and job.agent in {*self.project, *self.project.unfinished}:
                     self._hold(job.agent, error, lambda: self._config_error(job.agent))
-                    return RunResult(None, "held")
+                    return RunResult(None, cast(Any, "held"))
                 runner = self.runner(job.agent)
             else:  # It began on the command line, and keeps its own workspace and options.
                 relocation = _relocation_of(job.id, settings["options"], self.project.path, False)
@@ -14133,11 +14444,13 @@ class _Totals:
     """The tokens and the cost of several runs."""
 
     def __init__(self) -> None:
+        self.runs = 0
         self.tokens = 0
         self.cost: float | None = None
         self.unpriced = 0  # runs that have spent tokens at an unknown cost
 
     def add(self, usage: _Json) -> None:
+        self.runs += 1
         self.tokens += usage["total_tokens"]
         if usage.get("cost") is not None:
             self.cost = (self.cost or 0) + usage["cost"]
@@ -14302,7 +14615,7 @@ class _Terminal:
         self._question = Event()  # the latest `approval_needed`
         self._always_allowed: set[tuple[str, str]] = set()
 
-    def expect(self, runner: AgentRunner) -> None:
+    def expect(self, runner: AgentRunner[Any]) -> None:
         """Get ready for the runs of `runner`."""
         is_watched = self.out.isatty() and not self.as_json
         self.shows_text = is_watched and runner.prepared.answers_in_text
@@ -14505,8 +14818,9 @@ def _reserved_output() -> Iterator[IO[str]]:
 
 
 # == 24. Batches ==================================================================================
-# A run for each line of a file, with the results in order. A line's run id follows from the batch's
-# name and the line, so doing the batch again finds in the journal all that is already done.
+# A run for each record of a file, with the results in order. `_line_records` and `_Table` read the
+# records, and a `_Template` makes their prompts. A record's run id follows from the batch's name,
+# its number and its prompt, so doing the batch again finds in the journal all that is already done.
 
 _EXIT_CODES = {
     "completed": 0,
@@ -14521,7 +14835,7 @@ def _exit_code(stop_reason: str) -> int:
     return _EXIT_CODES.get(stop_reason, 3)
 
 
-def _higher_limits(runner: AgentRunner, result: RunResult) -> list[str]:
+def _higher_limits(runner: AgentRunner[Any], result: RunResult[Any]) -> list[str]:
     """The flags without which a run that has stopped at a limit would stop there again."""
     flags = []
     usage = result.usage
@@ -14537,30 +14851,230 @@ def _higher_limits(runner: AgentRunner, result: RunResult) -> list[str]:
     return flags
 
 
-def _read_record(line: bytes) -> _Json:
-    """A line of a batch as an object. Plain text is its `prompt`."""
+class _Record(NamedTuple):
+    """A line or a row of a batch. Its `value` is text, an object, or the error in reading it."""
+
+    number: int
+    value: str | _Json | ConfigError
+
+
+def _column_key(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+class _Template:
+    """Makes a prompt of a record. `{name}` stands for a value, and `{{` for a brace."""
+
+    FIELD = r"""\{\{|\}\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}"""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.names = [name for name in re.findall(self.FIELD, text) if name]
+        if not self.names:
+            raise ConfigError("--template has no {column}, so all prompts would be the same.")
+
+    def fill(self, record: _Json) -> str:
+        values = {_column_key(name): value for name, value in record.items()}
+        if self.text == "{prompt}" and not isinstance(values.get("prompt"), str):
+            raise ConfigError('the line needs a "prompt" with text in it.')
+
+        def value_of(match: re.Match[str]) -> str:
+            if not match[1]:
+                return match[0][0]
+            if _column_key(match[1]) not in values:
+                raise ConfigError(f"--template: {_unknown('key', match[1], record)}")
+            value = record.get(match[1], values[_column_key(match[1])])
+            return "" if value is None else _as_text(value)
+
+        return re.sub(self.FIELD, value_of, self.text)
+
+
+def _numbered_lines(file: IO[bytes]) -> Iterator[Any]:
+    """The lines that are not blank, with their numbers; and _NOT_YET while a pipe has none."""
+    number = 0
+    is_pipe = os.name == "posix" and not file.seekable()
+    for lines in itertools.chain([[]], _line_batches(file)):
+        for line in lines:
+            number += 1
+            line = line.removeprefix(b"\xef\xbb\xbf").strip()
+            if number == 1 and re.search(rb'[\0\r]|^\[\s*($|[{"])', line):
+                raise ConfigError(
+                    "the file must be UTF-8 text, a prompt a line (LF or CRLF), and no JSON array."
+                )
+            if line:
+                yield number, line
+        while is_pipe and not _is_readable(file, 0.05):
+            yield _NOT_YET
+
+
+def _line_records(file: IO[bytes], is_json: bool) -> Iterator[Any]:
+    """The records of a file of text or JSON lines, and _NOT_YET while a pipe has none.
+
+    It is JSON Lines if the caller says so, or if its first line that is no remark is JSON.
+    """
+    remarks: list[_Record] = []  # at the start, while we don't know whether they are prompts
+    is_decided = is_json
+    for item in _numbered_lines(file):
+        if item is _NOT_YET:
+            yield item
+            continue
+        number, line = item
+        is_remark = re.match(rb"```[\w-]*$|~~~|#|//", line)
+        if not (is_decided or is_remark):
+            is_decided = True
+            is_json = line.startswith(b"{")
+            yield from () if is_json else remarks
+        if not is_decided:
+            remarks.append(_read_line(number, line, is_json=False))
+        elif not (is_json and is_remark):
+            yield _read_line(number, line, is_json)
+    yield from () if is_decided else remarks
+
+
+def _read_line(number: int, line: bytes, is_json: bool) -> _Record:
     try:
-        text = line.decode("utf-8-sig").strip()
-        return cast(_Json, _loads(text)) if text.startswith("{") else {"prompt": text}
+        text = line.decode().strip()
+        if text.startswith("{"):
+            return _Record(number, _loads(text))
+        problem = "the line is no JSON object, in a file of JSON Lines. It was not sent."
+        return _Record(number, ConfigError(problem) if is_json else text)
     except UnicodeDecodeError:
-        raise ConfigError("the line is not UTF-8 text. Save the file as UTF-8.") from None
+        return _Record(number, ConfigError("the line is not UTF-8 text. Save the file as UTF-8."))
     except ValueError as error:
-        raise ConfigError(f"the line starts like JSON, but is not valid: {error}.") from None
+        return _Record(
+            number, ConfigError(f"the line starts like JSON, but is not valid: {error}.")
+        )
+
+
+class _Table:
+    """A CSV or TSV file with a header. All of it is checked before any of it is used."""
+
+    def __init__(self, path: str, needed: list[str]) -> None:
+        import csv
+
+        csv.field_size_limit(_MAX_MESSAGE)
+        self.path = path
+        self.needed = needed
+        self.separator = self._find_separator()
+        self.size = sum(1 for _ in self)
+
+    def _rows(self, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+        """The rows that are not empty, numbered as a spreadsheet shows them."""
+        import csv
+
+        number = 0
+        try:
+            with open(self.path, encoding="utf-8-sig") as file:
+                if not re.fullmatch(r"(?i)sep=.\n", file.readline(7)):  # Excel's own first line
+                    file.seek(0)
+                rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+                for number, row in enumerate(rows, 1):
+                    if any(cell.strip() for cell in row):
+                        yield number, row
+        except UnicodeDecodeError:
+            raise ConfigError(f'{self.path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+        except csv.Error as error:
+            raise ConfigError(
+                f"{self.path}, row {number + 1}: {error}. Check its quotes."
+            ) from None
+
+    def _missing(self, header: list[str]) -> list[str]:
+        present = set(map(_column_key, header))
+        return [name for name in self.needed if _column_key(name) not in present]
+
+    def _find_separator(self) -> str:
+        """The separator under which the first row is a header with all the needed columns."""
+        starts = {mark: list(itertools.islice(self._rows(mark, False), 20)) for mark in ",;\t|"}
+        if not starts[","]:
+            raise ConfigError(f"{self.path} is empty. It needs a header, and a row for each run.")
+        headers = {mark: rows[0][1] for mark, rows in starts.items() if rows}
+        widest_first = sorted(headers, key=lambda mark: -len(headers[mark]))
+        for mark in widest_first:
+            if not self._missing(headers[mark]):
+                return mark if len(headers[mark]) > 1 else "\x1f"  # One column has no separator.
+        for number, row in itertools.chain(*starts.values()):
+            if not self._missing(row):
+                raise ConfigError(
+                    f"{self.path}: the header seems to be in row {number}. "
+                    "Delete the title or the other rows above it."
+                )
+        header = headers[widest_first[0]]
+        problem = _unknown("column", self._missing(header)[0], filter(None, map(str.strip, header)))
+        cure = 'The first row must name the columns. To use others, give --template "... {column}".'
+        raise ConfigError(f"{self.path}: {problem} {cure}")
+
+    def __iter__(self) -> Iterator[_Record]:
+        rows = self._rows(self.separator, strict=True)
+        _, header = next(rows)
+        names = [name.strip() for name in header]
+        for name, count in Counter(map(_column_key, filter(None, names))).items():
+            if count > 1:
+                raise ConfigError(f"{self.path}: {count} columns are named {name!r}. Rename one.")
+        for number, row in rows:
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise ConfigError(
+                    f"{self.path}, row {number}: it has more cells than the header. "
+                    f"Put quotes around a cell that holds {self.separator!r}."
+                )
+            cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")
+            yield _Record(number, {name: cell for name, cell in cells if name})
+
+
+def _batch_terms(runner: AgentRunner[Any]) -> _Json:
+    """What the user has set that decides a batch's results, each part as a digest."""
+    output = runner.prepared.output
+    terms = {
+        "agent": runner.name,
+        "prompt": [runner.system_prompt, runner.strategy],
+        "model": [runner.model.name, getattr(runner.model, "params", {})],
+        "schema": output.offered if output else None,
+    }
+    return {
+        name: _digest(json.dumps(_plain(term), sort_keys=True).encode())[:16]
+        for name, term in terms.items()
+    }
+
+
+def _changed_terms(
+    store: _RunStore, run_id: str, runner: AgentRunner[Any], settings: _Settings
+) -> list[str]:
+    """What has changed since a batch's run was started."""
+    task = store.task(run_id)
+    if task.terms:
+        return [name for name, term in _batch_terms(runner).items() if task.terms.get(name) != term]
+    # Version 0.1.0 kept no terms, but its options and its first event tell most of them.
+    started = store.events(run_id)[0]
+    before = cast(_Settings, task.settings)["options"]
+    now = settings["options"]
+    has_own_prompt = settings["agent"] is not None
+    changes = {
+        "agent": started.agent != runner.name,
+        "prompt": before["system"] != now["system"]
+        or (has_own_prompt and not started.system.startswith(runner.system_prompt or "")),
+        "model": started.model != runner.model.name
+        or _stored(before["params"]) != _stored(now["params"]),
+        "schema": before["schema"] != now["schema"],
+    }
+    return [name for name, has_changed in changes.items() if has_changed]
 
 
 class _Batch:
-    """One batch, from reading its lines to printing their results."""
+    """One batch, from its records to their printed results."""
 
     def __init__(
         self,
-        runner: AgentRunner,
+        runner: AgentRunner[Any],
         settings: _Settings,
         name: str,
+        template: _Template,
         interrupt: threading.Event,
         listener: _Listener | None,
     ) -> None:
         self.runner = runner
         self.settings = settings
+        self.terms = _batch_terms(runner)
+        self.template = template
+        self.totals = _Totals()
         self.name = name
         self.interrupt = interrupt
         self.listener = listener
@@ -14576,16 +15090,13 @@ class _Batch:
         self.last_drawn = self.started
         self._screen = threading.Lock()
 
-    def work_through(self, file: IO[bytes], concurrency: int, out: IO[str]) -> int:
-        """Do all the lines, and return the exit code."""
+    def work_through(self, records: Iterable[Any], concurrency: int, out: IO[str]) -> int:
+        """Do all the records, and return the exit code."""
         has_bar = self.has_bar
-        if has_bar and file.seekable():
-            start = file.tell()
-            self.total = sum(1 for _ in self._lines(file))
-            file.seek(start)
         if has_bar:
             self._draw()
-        with closing(_map_in_order(self._attempt, self._lines(file), concurrency)) as futures:
+        records = itertools.takewhile(lambda _: not self._is_stopped(), records)
+        with closing(_map_in_order(self._attempt, records, concurrency)) as futures:
             for future in futures:
                 if result := future.result():
                     with self._screen:
@@ -14600,39 +15111,23 @@ class _Batch:
     def _is_stopped(self) -> bool:
         return bool(self.fatal) or self.interrupt.is_set()
 
-    def _lines(self, file: IO[bytes]) -> Iterator[Any]:
-        """The lines that are not blank, with their numbers; and _NOT_YET while a pipe has none."""
-        number = 0
-        is_pipe = os.name == "posix" and not file.seekable()
-        for lines in itertools.chain([[]], _line_batches(file)):
-            for line in lines:
-                number += 1
-                text = line.removeprefix(b"\xef\xbb\xbf").strip()
-                if number == 1 and re.search(rb'[\0\r]|^\[\s*($|[{"])', text):
-                    raise ConfigError(
-                        "the file must be UTF-8 text, a prompt a line (LF or CRLF), "
-                        "and no JSON array."
-                    )
-                if self._is_stopped():
-                    return
-                if text:
-                    yield number, line
-            while is_pipe and not _is_readable(file, 0.05):
-                if self._is_stopped():
-                    return
-                yield _NOT_YET
+    def summary(self) -> str:
+        completed = self.exit_codes[0]
+        failed = self.exit_codes.total() - completed
+        seconds = _seconds_since(self.started)
+        return f"{completed:,} completed, {failed:,} failed, {self.totals}, {seconds:.1f} s"
 
-    def _attempt(self, numbered_line: tuple[int, bytes]) -> _Json | None:
-        """The result for one line, or None if the batch has stopped."""
+    def _attempt(self, record: _Record) -> _Json | None:
+        """The result for one record, or None if the batch has stopped."""
         if self._is_stopped():
             return None
-        number, line = numbered_line
-        identity: _Json = {"line": number}
+        identity: _Json = {"line": record.number}
+        if isinstance(record.value, dict):
+            identity.update(
+                ("id", value) for key, value in record.value.items() if key.lower() == "id"
+            )
         try:
-            record = _read_record(line)
-            if "id" in record:
-                identity["id"] = record["id"]
-            result = self._run(number, record.get("prompt"))
+            result = self._run(record)
         except Exception as error:
             result = _failed_result(error)
             if type(error) in (JournalError, _UnknownCost):
@@ -14645,13 +15140,20 @@ class _Batch:
             "output": _plain(result.output),
             "error": result.error,
             "usage": result.usage.to_dict(),
+            "input": None if isinstance(record.value, ConfigError) else record.value,
         }
 
-    def _run(self, number: int, prompt: Any) -> RunResult:
-        if not (isinstance(prompt, str) and prompt.strip()):
+    def _run(self, record: _Record) -> RunResult[Any]:
+        if isinstance(record.value, ConfigError):
+            raise record.value
+        is_text = isinstance(record.value, str)
+        prompt = self.template.fill(
+            {"prompt": record.value} if is_text else cast(_Json, record.value)
+        )
+        if not prompt.strip():
             raise ConfigError('the line needs a "prompt" with text in it.')
-        run_id = self.name + _digest(_encode([number, prompt]))[:12]
-        task = _new_task(prompt, settings=self.settings)
+        run_id = self.name + _digest(_encode([record.number, prompt]))[:12]
+        task = _new_task(prompt, settings=self.settings, terms=self.terms)
         return _run_task(
             self.runner,
             run_id,
@@ -14701,6 +15203,7 @@ class _Batch:
     def _print(self, result: _Json, out: IO[str]) -> None:
         has_bar = self.has_bar
         self.exit_codes[_exit_code(result["status"])] += 1
+        self.totals.add(result["usage"])
         shares_the_screen = has_bar and out.isatty()
         if shares_the_screen:
             sys.stderr.write("\r" + " " * 79 + "\r")
@@ -14771,6 +15274,14 @@ def _not_blank(text: str) -> str:
 
         raise argparse.ArgumentTypeError("it is empty")
     return text
+
+
+def _age(text: str) -> float:
+    """An argparse type for a time span, in seconds. A bare number is days."""
+    units = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+    text = text.strip().lower()
+    number: float = _number(float)(text[:-1] if text[-1:] in units else text)
+    return number * units.get(text[-1:], 86400)
 
 
 def _prices(text: str) -> dict[str, float]:
@@ -14858,6 +15369,13 @@ _FLAGS = {
     "--approve": _switch("approve the calls that wait for it, and no later one"),
     "--concurrency": _valued("N", "runs at once (8)", type=_number(int), default=8),
     "--resume": _valued("NAME", "go on with this batch"),
+    "--allow-changes": _switch("resume though the prompt, model or schema is not what it was"),
+    "--template": _valued(
+        "TEXT", "the prompt, with {column} for a record's values", type=_not_blank
+    ),
+    "--agent": _valued("NAME", "only this agent's runs"),
+    "--status": _valued("STATUS", "only runs with this status", choices=_STATUSES, type=str.lower),
+    "--since": _valued("AGE", "only runs of the last days, or as in 30m, 12h, 7d", type=_age),
     "--limit": _valued("N", "how many to list", type=_number(int)),
     "--prune": _valued("DAYS", "delete older runs", type=_number(float, allow_zero=True)),
     "--stdio": _switch("speak MCP on the standard streams instead"),
@@ -14895,7 +15413,10 @@ class _NoJournal(ConfigError):
 
 def _make_harmless(record: logging.LogRecord) -> bool:
     """A log filter that takes keys and terminal controls out of every message."""
-    record.msg = _printable(_secrets.mask(record.getMessage()))
+    import logging
+
+    record.msg = _printable(_secrets.mask(logging.Formatter().format(record)))
+    record.exc_info = record.exc_text = None
     record.args = ()
     return True
 
@@ -15192,14 +15713,14 @@ class _Driver:
         out = self.cli.out
         if chat and isinstance(output, dict) and isinstance(output.get("content"), str):
             text = output["content"]
-        elif self.runner.prepared.output:
+        elif self.runner.prepared.output or not isinstance(output, str):
             text = json.dumps(output, ensure_ascii=False, indent=2 if out.isatty() else None)
         else:
             text = output
         out.write((_printable(text) if out.isatty() else text).removesuffix("\n") + "\n")
         out.flush()
 
-    def _report_stop(self, result: RunResult, offer_resume: bool) -> None:
+    def _report_stop(self, result: RunResult[Any], offer_resume: bool) -> None:
         command = self.cli.command("resume", result.run_id, *_higher_limits(self.runner, result))
         if result.stop_reason == "needs_approval":
             command += " --approve"
@@ -15347,34 +15868,37 @@ class _Chat:
         _say(f"Session {self.session}.", "dim")
 
 
-@_command("batch", "[AGENT] FILE", ["--json", *_RUN_FLAGS, "--concurrency", "--resume"])
+@_command(
+    "batch",
+    "[AGENT] FILE",
+    ["--json", *_RUN_FLAGS, "--template", "--concurrency", "--resume", "--allow-changes"],
+)
 def _batch_command(cli: _Invocation) -> int:
-    """Do a run for each line of FILE (text, or JSON with "prompt"; - is the standard input)."""
+    """Do a run for each row of a .csv or .tsv file, or each line (text or JSON) of another."""
     args = cli.args
     if len(args.words) not in (1, 2):
         raise ConfigError(
             "give a file, and before it the agent if there is one: batch [AGENT] FILE."
         )
     agent = args.words[0] if len(args.words) == 2 else None
-    path = args.words[-1]
-    try:
-        file = sys.stdin.buffer if path == "-" else cli.stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
-    except OSError as error:
-        raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
-    runner, settings = cli.project.choose(agent, cli.open_journal)
+    template = _Template(args.template or "{prompt}")
+    records, total = _batch_records(cli, args.words[-1], template)
+    project = cli.project
+    if not (agent or args.root):  # Records are other people's text, and could tell it to write.
+        without = list(_BUILT_IN_GROUPS)
+        project = cli.stack.enter_context(_Project(replace(project.options, without=without)))
+    runner, settings = project.choose(agent, cli.open_journal)
     name = args.resume or _new_id()[:8]
-    if args.resume and not (len(name) == 8 and cli.open_journal().store.ids_starting_with(name)):
-        raise ConfigError(
-            f"no run of the batch {name!r} is in the journal. "
-            "Check the name, or leave out --resume."
-        )
+    if args.resume:
+        _check_same_batch(cli, runner, settings)
     again = ["batch", *([] if args.resume else ["--resume", name]), *cli.argv[1:]]
     _say(f"If this stops early, go on with: {_command_line(*again)}", "dim")
     _raise_file_limit()
     listener = _Terminal(cli.out, quiet=True) if args.verbose or args.log else None
     with _Interrupt() as interrupt:
-        batch = _Batch(runner, settings, name, interrupt, listener)
-        code = batch.work_through(file, args.concurrency, cli.out)
+        batch = _Batch(runner, settings, name, template, interrupt, listener)
+        batch.total = total
+        code = batch.work_through(records, args.concurrency, cli.out)
     if batch.fatal:
         _say(f"error: {batch.fatal}", "red")
     if code:
@@ -15382,7 +15906,50 @@ def _batch_command(cli: _Invocation) -> int:
             _say("Lines that wait for approval stop again, unless you allow or `resume` them.")
         command = _command_line(*again, *batch.higher_limits)
         _say(f"Not all lines completed. To redo only those: {command}")
+    _say(batch.summary())
     return code
+
+
+def _batch_records(
+    cli: _Invocation, path: str, template: _Template
+) -> tuple[Iterable[Any], int | None]:
+    """A batch's records; and their number, if that is known or will be shown."""
+    suffix = Path(path).suffix.lower()
+    try:
+        if suffix in (".csv", ".tsv"):
+            table = _Table(path, template.names)
+            return table, table.size
+        file = sys.stdin.buffer if path == "-" else cli.stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
+    except OSError as error:
+        raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    is_json = suffix in (".jsonl", ".ndjson") or template.names != ["prompt"]
+    total = None
+    if sys.stderr.isatty() and file.seekable():
+        start = file.tell()
+        total = sum(1 for _ in _line_records(file, is_json))
+        file.seek(start)
+    return _line_records(file, is_json), total
+
+
+def _check_same_batch(cli: _Invocation, runner: AgentRunner[Any], settings: _Settings) -> None:
+    """Refuse to resume a batch whose new results would not go with its stored ones."""
+    name = cli.args.resume
+    store = cli.open_journal().store
+    samples = store.batch_samples(name) if len(name) == 8 else []
+    if not samples:
+        raise ConfigError(
+            f"no run of the batch {name!r} is in the journal. "
+            "Check the name, or leave out --resume."
+        )
+    for run_id in () if cli.args.allow_changes else samples:
+        changed = _changed_terms(store, run_id, runner, settings)
+        if changed == ["model"] and store.status(run_id) != "completed":
+            continue  # The new model will give its whole answer.
+        if changed:
+            raise ConfigError(
+                f"the batch {name} was started with another {' and '.join(changed)}. Leave out "
+                "--resume to do it all anew, or add --allow-changes to keep the earlier results."
+            )
 
 
 @_command("resume", "RUN", ["--json", *_RUN_FLAGS, "--approve", "--no"])
@@ -15418,44 +15985,59 @@ def _project_of_run(cli: _Invocation, run_id: str, stored: _Json) -> tuple[_Proj
 # -- Commands that look back
 
 
-@_command("runs", flags=["--json", "--limit", "--prune"])
+@_command("runs", flags=["--json", "--agent", "--status", "--since", "--limit", "--prune"])
 def _runs_command(cli: _Invocation) -> int:
     """List the runs, newest first."""
-    limit = cli.args.limit or (None if cli.args.json else 50)
+    args = cli.args
+    if args.prune is not None:
+        return _prune(cli)
+    since = args.since and time.time() - args.since
+    wanted = _RunFilter(args.agent, args.status, since=since)
+    limit = args.limit or (None if args.json else 50)
     runs: Iterable[_Json] = ()
-    if cli.args.prune is not None:
-        _use_spare_if_full(_state_folder(cli.project.path) / "journal.db")
     with suppress(_NoJournal):
-        journal = cli.existing_journal()
-        if cli.args.prune is not None:
-            _say(f"Deleted {_count(journal.prune(cli.args.prune), 'run')}.")
-            return 0
-        runs = journal.runs(limit)
-    if cli.args.json:
+        store = cli.existing_journal().store
+        runs = store.newest(limit, None, wanted)
+    if args.json:
         cli.out.writelines(json.dumps(run) + "\n" for run in runs)
         return 0
-    rows = [
-        [
-            run["run_id"],
-            _date(run["started"]),
-            run["agent"],
-            run["status"],
-            _brief(run["session"] or "", 20),
-            str(run["turns"]),
-            f"{run['usage']['total_tokens']:,}",
-            "" if run["usage"].get("cost") is None else _dollars(run["usage"]["cost"]),
-            _brief(run["prompt"], 40),
-        ]
-        for run in runs
-    ]
-    _print_table(
-        ["RUN", "STARTED", "AGENT", "STATUS", "SESSION", "TURNS", "TOKENS", "COST", "PROMPT"],
-        rows,
-        cli.out,
-    )
-    if len(rows) == limit:
-        _say(f"These are the newest {limit}; --limit shows more.", "dim")
+    rows = [_table_row(run) for run in runs]
+    header = ["RUN", "STARTED", "AGENT", "STATUS", "SESSION", "TURNS", "TOKENS", "COST", "PROMPT"]
+    _print_table(header, rows, cli.out)
+    if rows:
+        totals = _Totals()
+        for usage in store.usages(wanted):
+            totals.add(usage)
+        if totals.runs > len(rows):
+            _say(f"These are the newest {limit}; --limit shows more.", "dim")
+        _say(f"In all: {_count(totals.runs, 'run')}, {totals}.", "dim")
     return 0
+
+
+def _prune(cli: _Invocation) -> int:
+    if cli.args.agent or cli.args.status or cli.args.since:
+        raise ConfigError("--prune goes by age alone. Leave out --agent, --status and --since.")
+    _use_spare_if_full(_state_folder(cli.project.path) / "journal.db")
+    deleted = 0
+    with suppress(_NoJournal):
+        deleted = cli.existing_journal().prune(cli.args.prune)
+    _say(f"Deleted {_count(deleted, 'run')}.")
+    return 0
+
+
+def _table_row(run: _Json) -> list[str]:
+    usage = run["usage"]
+    return [
+        run["run_id"],
+        _date(run["started"]),
+        run["agent"],
+        run["status"],
+        _brief(run["session"] or "", 20),
+        str(run["turns"]),
+        f"{usage['total_tokens']:,}",
+        "" if usage.get("cost") is None else _dollars(usage["cost"]),
+        _brief(run["prompt"], 40),
+    ]
 
 
 def _print_table(header: list[str], rows: list[list[str]], out: IO[str]) -> None:
