@@ -14090,11 +14090,21 @@ def _get_runs(exchange: _Exchange) -> None:
     limit = exchange.query.get("limit", "100")
     if not re.fullmatch(r"[0-9]{1,6}", limit):
         raise _Refusal(400, "limit must be a number below a million.", param="limit")
+    store = exchange.jobs.store
     before = exchange.query.get("before")
-    stored = exchange.jobs.store.newest(int(limit), before and _find_run(exchange, before))
-    runs = [exchange.jobs.with_reason(run) for run in stored]
-    if "brief" in exchange.query:
-        runs = [{**run, "output": None} for run in runs]
+    before = before and _find_run(exchange, before)
+    wanted = _RunFilter(*map(exchange.query.get, ("agent", "status", "session", "q")))
+    try:
+        stored = list(store.newest(int(limit), before, wanted))
+    except ConfigError as error:
+        raise _Refusal(400, str(error), param="status") from None
+    title_of = functools.cache(store.title_of)
+    runs = []
+    for run in map(exchange.jobs.with_reason, stored):
+        run["title"] = title_of(run["session"] or run["run_id"])
+        if "brief" in exchange.query:
+            run["output"] = None
+        runs.append(run)
     exchange.send(200, runs)
 
 
