@@ -149,7 +149,7 @@ def test_wrong_arguments_are_a_usage_error(words):
 def test_unfinished_run_is_reported_in_its_place_and_alone_is_redone(serve, reply, status, code):
     server = serve("one", reply, "three", "two")
 
-    done = batch(numbers(3), "--concurrency", 1)
+    done = batch(numbers(3), "--concurrency", 1, "--root", ".")
     again = cli(*advice(done.stderr), "--yes")
 
     assert done.returncode == code

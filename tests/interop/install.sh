@@ -33,7 +33,8 @@ from_npm() {
 
 install_venv() {
     part venv from_pypi pytest==9.2.0 openai==3.77.0 pydantic==2.14.4 mcp==2.4.1 'dask[distributed]==2026.11.0' \
-        playwright==1.66.1 jsonschema==4.26.0 build==1.6.1 anthropic==2.25.0
+        playwright==1.66.1 jsonschema==4.26.0 build==1.6.1 anthropic==2.25.0 \
+        fastapi==0.170.9 uvicorn==0.58.0 opentelemetry-sdk==1.46.2 mypy==2.5.0 pyright==1.1.414
 }
 
 install_mcp1() {

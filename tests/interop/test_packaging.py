@@ -9,12 +9,13 @@ import sys
 import tarfile
 import urllib.request
 import zipfile
+from pathlib import Path
 
 import pytest
-from places import POETRY
+from places import NODE, POETRY, VENV
 
 import prometheus
-from support import REPO, until, write_agent
+from support import REPO, SCRIPT, until, write_agent
 
 VERSION = prometheus.__version__
 
@@ -69,6 +70,7 @@ def test_prometheus_works_as_a_command_and_as_a_library(commands):
 
     assert run(commands / "prometheus", "run", "--model", "echo", "hi") == "hi\n"
     assert VERSION in run(commands / "prometheus", "--version")
+    assert run(commands / "python", "-m", "prometheus", "run", "--model", "echo", "hi") == "hi\n"
     assert run(commands / "python", "-c", program) == "hi\n"
 
 
@@ -106,9 +108,10 @@ def test_run_server_serves_the_agents_of_the_current_folder(commands, tmp_path):
         server.wait()
 
 
-def test_the_wheel_holds_the_one_file_unchanged_and_its_licence(built):
+def test_the_wheel_holds_the_one_file_unchanged_its_marker_for_types_and_its_licence(built):
     with zipfile.ZipFile(built[1]) as wheel:
-        assert [name for name in wheel.namelist() if ".dist-info/" not in name] == ["prometheus.py"]
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        assert names == {"prometheus.py", "prometheus/py.typed"}
         assert wheel.read("prometheus.py") == (built[1].parent.parent / "prometheus.py").read_bytes()
         assert any(name.endswith("/LICENSE") for name in wheel.namelist())
 
@@ -118,6 +121,85 @@ def test_the_source_archive_holds_the_manual_and_the_examples_that_it_runs(built
         names = {name.partition("/")[2] for name in archive.getnames()}
 
     assert names >= {"README.md", "LICENSE", "agents_config/EchoAgent/config.json", "mcp_servers/README.md"}
+    assert "docs/recipes.md" in names
+
+
+APPLICATION = """
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from prometheus import AgentRunner, EchoModel, RunResult
+
+T = TypeVar("T")
+
+@dataclass
+class Bill:
+    total: int
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+
+runner = AgentRunner(EchoModel(), output_type=Bill, timeout=5)
+result: RunResult[Bill] = runner.run("go", session="ada")
+print(result.output.total + 1, result.stop_reason == "completed")
+print(runner.run("go").output.totl)  # wrong
+print(runner.resume("last").output.totl)  # wrong
+print(next(runner.map(["go"])).output.totl)  # wrong
+if runner.run("go").stop_reason == "complete":  # wrong
+    pass
+
+text = AgentRunner(EchoModel(), system_prompt=lambda: "Be brief.").run("go").output
+print(text.upper())
+print(text.total)  # wrong
+
+page = AgentRunner(EchoModel(), output_type=Page[Bill]).run("go").output
+print(page.items[0].total)
+print(page.items[0].totl)  # wrong
+print(AgentRunner(EchoModel(), output_type=list[Bill]).run("go").output[0].totl)  # wrong
+print(AgentRunner(EchoModel(), output_type={"type": "object"}).run("go").output["anything"])
+
+async def main() -> None:
+    print((await runner.arun("go")).output.totl)  # wrong
+    async for event in runner.astream("go"):
+        print(event.type)
+"""
+WRONG_LINES = {number for number, line in enumerate(APPLICATION.splitlines(), 1) if line.endswith("# wrong")}
+
+
+def mypy(python):
+    return [sys.executable, "-m", "mypy", "--strict", "--python-executable", python]
+
+
+def pyright(python):
+    """Its own program, without the launcher that looks for updates. It compares literals only if it is strict."""
+    Path("pyrightconfig.json").write_text('{"typeCheckingMode": "strict"}')
+    (program,) = VENV.glob("lib/*/site-packages/pyright/dist/index.js")
+    return [NODE / "node", program, "--pythonpath", python]
+
+
+def flagged_by(command):
+    """The places of the errors that a type checker finds in the application, and its whole report."""
+    Path("app.py").write_text(APPLICATION)
+    done = subprocess.run([*command, "app.py"], capture_output=True, text=True, timeout=600)
+    places = re.findall(r"(\w+\.py):(\d+):(?:\d+ -)? error", done.stdout)
+    return {(name, int(number)) for name, number in places}, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("checker", [mypy, pyright])
+@pytest.mark.parametrize("commands", ["wheel"], indirect=True)
+def test_a_type_checker_finds_just_the_mistakes_with_the_installed_package(commands, checker):
+    places, report = flagged_by(checker(commands / "python"))
+
+    assert places == {("app.py", number) for number in WRONG_LINES}, report
+
+
+@pytest.mark.parametrize("checker", [mypy, pyright])
+def test_a_type_checker_finds_just_the_mistakes_with_the_vendored_file(checker):
+    shutil.copy(SCRIPT, ".")
+
+    places, report = flagged_by(checker(sys.executable))
+
+    assert places == {("app.py", number) for number in WRONG_LINES}, report
 
 
 @pytest.fixture(scope="module")

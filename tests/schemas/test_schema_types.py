@@ -286,7 +286,7 @@ class Holder:
         (list[Socket | None], "Socket"),
         (Holder, "inner.*Socket"),
         (complex, "complex"),
-        (Box[int], "Box.*generic"),
+        (Box[Socket], "item.*Socket"),
         (Callable[[int], int], "Callable"),
         (type[int], "type"),
         ("Missing", "Missing"),
