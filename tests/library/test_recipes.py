@@ -123,7 +123,7 @@ def test_a_replay_notices_that_a_tool_has_changed():
     def price(item: str) -> int:
         return 99
 
-    with pytest.raises(AssertionError, match="now give .*99"):
+    with pytest.raises(AssertionError, match=r"now give .*99"):
         recipe(REPLAY).assert_replays("journal.db", record(), [price])
 
 
