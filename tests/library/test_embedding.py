@@ -13,11 +13,11 @@ from prometheus import (
     EchoModel,
     Journal,
     OpenAIModel,
-    PrometheusError,
     ScriptedModel,
     ToolCall,
     ToolError,
     ToolRegistry,
+    _proxy_for,
     builtin_tools,
 )
 from support import calls
@@ -261,15 +261,14 @@ def test_resuming_a_finished_run_gives_its_stored_output_whatever_the_type_is_no
     assert (result.stop_reason, result.output) == ("completed", output)
 
 
-@pytest.mark.parametrize("name", ["http_proxy", "HTTP_PROXY"])
-def test_an_https_proxy_is_refused_and_never_sent_its_password_in_clear(serve, monkeypatch, name):
-    proxy, server = serve("from the proxy"), serve("from the server")
-    monkeypatch.setenv(name, f"https://me:hunter2@127.0.0.1:{proxy.server_port}")
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_https_proxy_is_refused_without_showing_its_password(monkeypatch, scheme):
+    """Servers on loopback skip the proxy, so this asks the function that decides, and connects to nothing."""
+    monkeypatch.setenv(f"{scheme}_proxy", "https://me:hunter2@proxy.invalid:3128")
 
-    with pytest.raises(PrometheusError, match="https:// proxy") as caught:
-        AgentRunner(OpenAIModel(max_retries=0)).run("go")
+    with pytest.raises(ConfigError, match="https:// proxy") as caught:
+        _proxy_for(scheme, "model.invalid")
 
-    assert (proxy.requests, server.requests) == ([], [])
     assert "hunter2" not in str(caught.value)
 
 
