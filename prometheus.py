@@ -639,6 +639,7 @@ _OPTIONAL_FIELDS = {
     "prompt_size",  # reply: the prompt's characters, if `prompt_tokens` counts just those
     "facts",  # tool_finished: see `Message`
     "diff",  # approval_needed, tool_finished: the change to a file, as a unified diff
+    "pictures",  # tool_finished: those in the result, as data: URLs
     "why",  # approval: the reason that came with a denial
     "user_messages_dropped",  # context_trimmed: how many, this time
     "memory",  # context_trimmed: see `_Room`
@@ -1902,6 +1903,16 @@ def _suits_rule(keyword: str, value: Any) -> bool:
     return keyword != "multipleOf" or value > 0
 
 
+def _is_portable_pattern(pattern: Any) -> bool:
+    """Model servers refuse Unicode classes, looking around, and named groups."""
+    return isinstance(pattern, str) and not re.search(r"\\[pP]\{|\\u\{|\(\?[=!<]", pattern)
+
+
+def _add_remark(schema: _Json, remark: str) -> None:
+    """Say in a schema's description what its keywords can't."""
+    schema["description"] = f"{schema.get('description', '')} {remark}".strip()
+
+
 def _inline_refs(root: _Json, definitions: _Json) -> _Json:
     """`root` with its references inlined. What contains itself is added to `definitions`."""
     names: dict[str, str] = {}
@@ -1924,6 +1935,13 @@ def _inline_refs(root: _Json, definitions: _Json) -> _Json:
                 definitions[name] = {}  # This takes the name before the visit can.
                 definitions[name] = visit((reference,), target)
             result["$ref"] = f"#/$defs/{names[reference]}"
+        elif reference:  # It leads nowhere, or to another document.
+            del result["$ref"]
+        if not _is_portable_pattern(result.get("pattern", "")):
+            _add_remark(result, f"It must match the pattern {result.pop('pattern')}")
+        if not all(map(_is_portable_pattern, result.get("patternProperties", ()))):
+            del result["patternProperties"]
+            result.pop("additionalProperties", None)
         # OpenAI refuses an array without `items`, and an object without `properties`.
         if result.get("type") == "array":
             result.setdefault("items", {})
@@ -1945,6 +1963,46 @@ def _portable(schema: _Json) -> _Json:
     """Someone else's schema in the form that every model server takes."""
     definitions: _Json = {}
     return _with_definitions(_inline_refs(schema, definitions), definitions)
+
+
+def _as_plain_object(schema: _Json) -> _Json:
+    """A portable schema without choices at its top, where OpenAI and Anthropic refuse them.
+
+    The result allows all that the schema does, and has the properties of all its branches.
+    """
+    refused = ("oneOf", "anyOf", "allOf", "enum", "const", "not", "if", "then", "else")
+    plain = {keyword: value for keyword, value in schema.items() if keyword not in refused}
+    for keyword in ("allOf", "oneOf", "anyOf"):
+        branches = [_as_plain_object(b) for b in schema.get(keyword, ()) if isinstance(b, dict)]
+        if not branches:
+            continue
+        forms: dict[str, list[Any]] = {}
+        for branch in branches:
+            for name, form in branch.get("properties", {}).items():
+                if form not in forms.setdefault(name, []):
+                    forms[name].append(form)
+        merged = {name: of[0] if len(of) == 1 else {"anyOf": of} for name, of in forms.items()}
+        plain["properties"] = {**merged, **plain.get("properties", {})}
+        needs = [branch.get("required", []) for branch in branches]
+        required = [*plain.get("required", ()), *itertools.chain(*needs)]
+        if keyword != "allOf":
+            shared = [name for name in needs[0] if all(name in need for need in needs)]
+            required = [*plain.get("required", ()), *shared]
+            if all(needs) and needs.count(needs[0]) < len(needs):
+                _add_remark(plain, f"Give one of these sets of arguments: {_dumps(needs)}.")
+        plain["required"] = list(dict.fromkeys(required))
+    return plain
+
+
+def _as_bare_object(schema: _Json) -> _Json:
+    """The last resort for a schema that a server refuses: its names, and the rest as a remark."""
+    properties = {}
+    for name, form in schema.get("properties", {}).items():
+        kind = form.get("type") if isinstance(form, dict) else None
+        is_simple = kind in ("string", "number", "integer", "boolean")
+        properties[name] = {"type": kind} if is_simple else {}
+    remark = f"The arguments must fit this schema: {_dumps(schema)}"
+    return {"type": "object", "properties": properties, "description": remark}
 
 
 # -- Docstrings
@@ -2405,6 +2463,9 @@ class _CallContext:
     def show_diff(self, make: Callable[[], str]) -> None:
         """Give those who watch or approve the call its diff. It is made only if need be."""
 
+    def show_image(self, url: str) -> None:
+        """Give the model a picture, after the results of this turn."""
+
     def show_output(self, text: str) -> None:
         """Give those who watch the latest output of a call that is under way."""
 
@@ -2597,6 +2658,10 @@ class _ToolServer(_Closing):
     def tools(self) -> list[Tool]:
         raise NotImplementedError
 
+    def instructions(self) -> str:
+        """What it wants the model to know, once it has been started."""
+        raise NotImplementedError
+
 
 class ToolRegistry(_Closing):
     """Tools by name, from functions, tools, other registries, MCP servers and runners."""
@@ -2768,7 +2833,7 @@ def _proxy_for(scheme: str, host: str) -> _Proxy | None:
     from urllib.request import getproxies, proxy_bypass
 
     setting = getproxies().get(scheme)
-    if not setting or proxy_bypass(host):
+    if not setting or _is_loopback(host) or proxy_bypass(host):
         return None
     kind, _, address = setting.rpartition("://")
     if kind.lower() not in ("", "http"):
@@ -3777,6 +3842,7 @@ class _Codec:
         self.server = server
         self.origin = f"{self.api} {server}"
         self.refused: frozenset[str] = frozenset()  # the fields of ours that it does not take
+        self.bare_tools: frozenset[str] = frozenset()  # those whose schemas it does not take
         self.alternate = False  # It never takes two messages of one role in a row.
 
     def changed(self, **attributes: Any) -> _Codec:
@@ -3882,8 +3948,16 @@ class _Codec:
     def _encode_tools(self, tools: Sequence[_Json]) -> bytes:
         encodings = tools.encodings if isinstance(tools, _ToolSchemas) else {}
         if self not in encodings:
-            encodings[self] = _encode(self.tool_items(tools))[1:-1]
+            entries = [self._acceptable(entry) for entry in tools]
+            encodings[self] = _encode(self.tool_items(entries))[1:-1]
         return encodings[self]
+
+    def _acceptable(self, entry: _Json) -> _Json:
+        function = entry["function"]
+        if function["name"] not in self.bare_tools:
+            return entry
+        parameters = _as_bare_object(function.get("parameters", {}))
+        return {**entry, "function": {**function, "parameters": parameters}}
 
     # Reading the response.
 
@@ -3940,9 +4014,23 @@ class _Codec:
         """The codec with what the server asks us to change, if that is ours to change."""
         if not self.alternate and failure.says("roles must alternate"):  # Gemma's template
             return self.changed(alternate=True)
+        if tool_name := self._refused_tool(failure, request):
+            return self.changed(bare_tools=self.bare_tools | {tool_name})
         culprit = self._refused_field(failure, request)
         if culprit:
             return self.changed(refused=self.refused | {culprit})
+        return None
+
+    def _refused_tool(self, failure: _Failure, request: _Request) -> str | None:
+        """The tool whose schema the failure is about. Servers give its name or its position."""
+        if failure.status not in (400, 422) or not failure.says(r"schema|\.parameters"):
+            return None
+        for index, entry in enumerate(request.tools):
+            name: str = entry["function"]["name"]
+            by_name = rf"(function|tool) \W*{re.escape(name)}\b"
+            by_position = rf"(tools|declarations)[.[]{index}\b(?!]?\.function_?declarations)"
+            if name not in self.bare_tools and failure.says(f"{by_name}|{by_position}"):
+                return name
         return None
 
     def _refused_field(self, failure: _Failure, request: _Request) -> str | None:
@@ -4483,9 +4571,13 @@ def _without_refused_parts(failure: _Failure, messages: Sequence[Message]) -> di
     )
     prompts = [index for index, m in enumerate(messages) if m.role == "user" and not m.by_runner]
     for index, message in enumerate(messages):
+        if message.by_runner:  # A tool's picture may be refused in any words.
+            is_refused = is_blind or failure.status in (400, 415, 422)
+        else:
+            is_refused = is_blind and index < max(prompts, default=0)
         if is_sealed and message.origin:
             replacements[index] = replace(message, origin=None)
-        elif is_blind and message.images and index < max(prompts, default=0):
+        elif message.images and is_refused:
             content = f"{message.content or ''}\n[A picture was here. You can't be shown it.]"
             replacements[index] = replace(message, content=content, images=())
     return replacements
@@ -4495,6 +4587,25 @@ def _home_api(base_url: str) -> str | None:
     """The API whose maker runs the server at `base_url`, if one does."""
     host = f".{urlsplit(base_url).hostname}"
     return next((api for api, codec in _CODECS.items() if host.endswith(f".{codec.home}")), None)
+
+
+# Parameters that a chat client has sent along. The loop sets this while it asks a model.
+_suggested_params: contextvars.ContextVar[_Json | None]
+_suggested_params = contextvars.ContextVar("suggested_params", default=None)
+_TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+
+
+def _blamed_params(failure: _Failure, names: Iterable[str]) -> list[str]:
+    """Those of some parameters that a failure is about, under any API's name for them."""
+    if failure.status not in (400, 422):
+        return []
+    blamed = []
+    for name in names:
+        spelling = r"max_\w*tokens" if name in _TOKEN_LIMITS else f"{name}(_sequences)?"
+        # Some servers count the room that is asked for the answer as a part of the prompt.
+        if failure.says(rf"\b{spelling}\b") or (failure.is_overflow and name in _TOKEN_LIMITS):
+            blamed.append(name)
+    return blamed
 
 
 class OpenAIModel:
@@ -4560,6 +4671,7 @@ class OpenAIModel:
         self._http = _Http()
         self._probe_timeout = 15.0
         self._has_replaced_messages = False
+        self._refused_suggestions: deque[tuple[str, Any]] = deque(maxlen=100)
 
     def _new_codec(self, api: str, hosted_tools: Sequence[_Json]) -> _Codec:
         if api not in _CODECS:
@@ -4617,8 +4729,9 @@ class OpenAIModel:
             self.check_setup()
         if self._has_replaced_messages:
             messages = [m.encodings.get((self.base_url, self.name), m) for m in messages]
+        params = self._with_suggestions(_suggested_params.get())
         request = _Request(
-            self.name, self.params, messages, tools, self.hosted_tools, schema, bool(on_text)
+            self.name, params, messages, tools, self.hosted_tools, schema, bool(on_text)
         )
         codec = self._codec
         began = time.monotonic()
@@ -4629,11 +4742,16 @@ class OpenAIModel:
             failure = self._fetch(codec, request, draft, self.timeout)
             if not failure:
                 break
+            reason = _brief(failure.message, 200)
+            suggested = request.params.keys() - self.params.keys()
+            if blamed := _blamed_params(failure, suggested):
+                request = request._replace(params=self._without(blamed, request.params, failure))
+                on_retry(reason, 0)
+                continue
             if failure.is_overflow:
                 if draft.filter and draft.filter.shown:
                     on_retry(failure.message, 0)
                 raise ContextOverflow(_brief(failure.message, 500))
-            reason = _brief(failure.message, 200)
             successor = codec.successor(failure) if self._may_switch_api else None
             if replacements := _without_refused_parts(failure, request.messages):
                 request = request._replace(
@@ -4642,6 +4760,9 @@ class OpenAIModel:
                 on_retry(reason, 0)
             elif better := successor or codec.adapted(failure, request):
                 codec = better
+                on_retry(reason, 0)
+            elif suggested and failure.status in (400, 422):  # It may not say which it refuses.
+                request = request._replace(params=self.params)
                 on_retry(reason, 0)
             elif failure.is_rate_limit and self.max_retries and failure.stated_wait() <= _PATIENCE:
                 self._gate.refused(sent, failure.stated_wait())
@@ -4663,6 +4784,30 @@ class OpenAIModel:
         if draft.filter:
             draft.filter.finish(reply.content or "", on_retry)
         return reply
+
+    def _with_suggestions(self, suggested: _Json | None) -> _Json:
+        """Our own parameters, and those suggested that they leave open and the server may take."""
+        if not suggested:
+            return self.params
+        params = dict(self.params)
+        for name, value in suggested.items():
+            rivals = _TOKEN_LIMITS if name in _TOKEN_LIMITS else {name}
+            if rivals.isdisjoint(params) and (name, value) not in self._refused_suggestions:
+                with suppress(ConfigError):  # The API has no such parameter.
+                    self._codec.translate({name: value})
+                    params[name] = value
+        return params
+
+    def _without(self, blamed: list[str], params: _Json, failure: _Failure) -> _Json:
+        """`params` without the suggestions that the server has refused."""
+        params = dict(params)
+        for name in blamed:
+            value = params.pop(name)
+            if name == "max_tokens" and failure.says("use .?max_completion_tokens"):
+                params["max_completion_tokens"] = value
+            elif not failure.is_overflow:
+                self._refused_suggestions.append((name, value))
+        return params
 
     def _replace_messages(
         self, messages: Sequence[Message], replacements: dict[int, Message]
@@ -5121,6 +5266,8 @@ class _Task:
     durable: bool = False  # A server takes it up after a restart.
     journal: str | None = None  # where the journal was, to tell if the project has been copied
     terms: _Json | None = None  # what a batch was started with; see `_batch_terms`
+    params: _Json | None = None  # a chat client's suggestions for the model's parameters
+    schema: _Json | None = None  # the form in which a chat client wants the answer
 
 
 def _new_task(prompt: str, history: Iterable[Any] = (), images: Any = (), **more: Any) -> _Task:
@@ -5252,6 +5399,8 @@ class _Room:
         is_users = first.role != "assistant" and not first.by_runner
         if number < (self.prompts if is_users else self.turns):
             return []
+        if first.by_runner and first.images and number < self.results:
+            return [replace(first, content="[Pictures in old results are left out.]", images=())]
         length = next((length for clipped, length in self.clips if clipped == number), None)
         if length is None and number >= self.results:
             return exchange
@@ -5437,6 +5586,7 @@ class _Transcript:
         self.started: set[str] = set()
         self.approved: dict[str, bool] = {}
         self.denials: dict[str, str | None] = {}  # the reasons that the user gave
+        self.images: dict[str, list[str]] = {}  # in this turn's results
         # The answers.
         self.unjudged: str | None = None  # the `finish` of an answer that waits to be judged
         self.valid_turns: list[int] = []
@@ -5569,6 +5719,19 @@ class _Transcript:
             key=lambda message: self.call_numbers[message.tool_call_id],
         )
         del self.pending[event["call_id"]]
+        if "pictures" in event:
+            self.images[event["call_id"]] = event["pictures"]
+        if self.images and not self.pending:
+            self._add_images()
+
+    def _add_images(self) -> None:
+        """Most APIs take pictures only from the user, and nothing between a turn's results."""
+        calls = [call for call in self.turns[-1].tool_calls if call.id in self.images]
+        names = ", ".join(call.name for call in calls)
+        images = tuple(url for call in calls for url in self.images[call.id])
+        text = f"[The pictures in the results of {names}, in order.]"
+        self.messages.append(Message("user", text, images=images, by_runner=True))
+        self.images = {}
 
     def _add_verdict(self, event: Event) -> None:
         feedback = event["feedback"]
@@ -6762,10 +6925,18 @@ class _UnknownCost(ConfigError):
 
 
 class _Toolset(NamedTuple):
-    """The tools of one run: by name, and as the model sees them."""
+    """The tools of one run: by name, as the model sees them, and what their servers say of them."""
 
     by_name: dict[str, Tool]
     schemas: _ToolSchemas
+    instructions: str
+
+
+def _with_instructions(view: list[Message], instructions: str) -> list[Message]:
+    """Add to the system prompt. Like the tools, this is not stored, but follows their servers."""
+    if view[0].role != "system":
+        return [Message("system", instructions, by_runner=True), *view]
+    return [replace(view[0], content=f"{view[0].content}\n\n{instructions}"), *view[1:]]
 
 
 class _Check(NamedTuple):
@@ -6821,7 +6992,9 @@ class _Prepared:
             final = {_FINAL_ANSWER: self.output.tool} if self.output and self.has_tools else {}
             tools = self.registry.by_name(served, reserved=list(final))
             tools = _with_approvals(tools, agent, needs_approval) | final
-            self._cached = (state, _Toolset(tools, _ToolSchemas(tools.values())))
+            told = filter(None, (server.instructions() for server in self.registry.servers))
+            toolset = _Toolset(tools, _ToolSchemas(tools.values()), "\n\n".join(told))
+            self._cached = (state, toolset)
         return self._cached[1]
 
 
@@ -7160,7 +7333,10 @@ class _Run:
             "on_retry": self.emit_retry,
             "on_wait": self.emit_waiting,
         }
+        if self.toolset.instructions:
+            view = _with_instructions(view, self.toolset.instructions)
         token = _on_trouble.set(self.root.on_trouble)
+        params_token = _suggested_params.set(self.start.task.params)
         try:
             # It wakes on a stop, and so needs no thread. Windows can't wake a read from a socket.
             if type(model) is OpenAIModel and not _IS_WINDOWS:
@@ -7168,6 +7344,7 @@ class _Run:
             return _complete_with_any(model, view, list(self.toolset.schemas), options)
         finally:
             _on_trouble.reset(token)
+            _suggested_params.reset(params_token)
 
     def with_unique_ids(self, calls: Sequence[ToolCall]) -> list[ToolCall]:
         """Gemini has left a call's id empty, and Kimi starts its ids anew with each reply."""
@@ -7354,7 +7531,8 @@ class _Context:
         name = transcript.room.recall
         if any(m.role == "tool" and f"{name}(id=" in (m.content or "") for m in transcript.trimmed):
             tools = {**tools, name: replace(_tool_from(self.recall), name=name)}
-            self.run.toolset = _Toolset(tools, _ToolSchemas(tools.values()))
+            schemas = _ToolSchemas(tools.values())
+            self.run.toolset = self.run.toolset._replace(by_name=tools, schemas=schemas)
 
     def recall(self, id: str, start: int = 0) -> str:
         """Get back a tool's result that was left out, without running the call again.
@@ -7532,7 +7710,7 @@ class _ToolCalls:
             if not isinstance(error, PrometheusError):
                 _log_exception(f"The tool {call.name} has raised an exception.", error)
             return self._fail(call, _explain(error), _seconds_since(started))
-        extras = {"facts": context.facts, **context.diff()}
+        extras = {"facts": context.facts, "pictures": context.images, **context.diff()}
         self._finish(call, content, context.failed, _seconds_since(started), extras)
 
     def _fail(self, call: ToolCall, problem: str, seconds: float = 0) -> None:
@@ -7585,6 +7763,7 @@ class _RunCallContext(_CallContext):
         self._call_id = call.id
         self._make_diff: Callable[[], str] | None = None
         self.facts: _Json = {}
+        self.images: list[str] = []
         self.failed = False
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -7609,6 +7788,9 @@ class _RunCallContext(_CallContext):
         is_watched = self._run.stream.listener or self._run.stream.store
         text = self._make_diff() if self._make_diff and is_watched else ""
         return {"diff": _secrets.mask_result(text)} if text else {}
+
+    def show_image(self, url: str) -> None:
+        self.images.append(url)
 
     def show_output(self, text: str) -> None:
         self._run.emit_text(_secrets.mask_result(text), "tool_output", call_id=self._call_id)
@@ -7691,6 +7873,9 @@ def _run_task(
             raise ConfigError(
                 f"run {run_id} belongs to the agent {owner!r}. Resume it with that one."
             )
+        if start.task.schema is not None:
+            runner = copy.copy(runner)
+            runner.output_type = start.task.schema
         run = _Run(runner, run_id, start, _EventStream(run_id, start, store, listener, wants_text))
         run.on_trouble = on_trouble
         return run.execute(cancel)
@@ -10842,12 +11027,17 @@ _LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 _META_PREFIX = "io.modelcontextprotocol/"
 _IDENTITY = {"name": "prometheus", "version": __version__}
 _MCP_TIMEOUT = 120.0
+_MCP_PROBE_TIMEOUT = 5.0  # seconds for a question that a server may ignore
+_PROGRESS_CEILING = 30  # Reports of progress let a call take this many times its timeout.
+_MAX_INSTRUCTIONS = 20_000  # characters
 _MAX_TOOL_LIST_PAGES = 1000
 _TOOL_LIST_LIFETIME = 300.0  # seconds; not every server can tell us of a change
 _SESSION_EXPIRED = "has forgotten the session."
 _INHERITED_VARIABLES = (
     "HOME LOGNAME PATH SHELL TERM USER LANG APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA "
-    "PATHEXT PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE WINDIR"
+    "PATHEXT PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP USERNAME USERPROFILE WINDIR "
+    "HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE "
+    "CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS NODE_USE_ENV_PROXY"
 ).split()
 
 # The error codes of JSON-RPC, and those that MCP adds.
@@ -10878,7 +11068,7 @@ class _RpcError(ToolError):
         error = {"code": self.code, "message": str(self)}
         if self.data:
             error["data"] = self.data
-        return _rpc(id=request_id, error=error)
+        return _rpc(error=error) if request_id is None else _rpc(id=request_id, error=error)
 
 
 _WRAPPED_HEADER = r"=\?base64\?(.*)\?="
@@ -10916,7 +11106,10 @@ class _Link:
         self.version: str | None = None
         self.request_ids = itertools.count(1)
         self.inboxes: dict[Any, queue.SimpleQueue[Any]] = {}  # for the replies, by request id
+        self.progress: dict[Any, Callable[[], None]] = {}  # what to do on a report, likewise
         self.lost: str | None = None  # why the link is of no more use
+        self.is_silent = False  # A request has timed out, and nothing has come since.
+        self.instructions: Any = None
         self.tools: list[Tool] = []
         self.tools_expire = 0.0
 
@@ -10948,7 +11141,7 @@ class _Link:
         try:
             self.initialize()  # Servers on older SDKs exit on any other first message.
         except _RpcError:
-            if not self.discover():
+            if not self.discover(self.timeout):
                 raise
 
     def initialize(self) -> None:
@@ -10958,24 +11151,25 @@ class _Link:
             "capabilities": {},
             "clientInfo": _IDENTITY,
         }
-        version = self.ask("initialize", hello).get("protocolVersion")
+        greeting = self.ask("initialize", hello)
+        self.instructions = greeting.get("instructions")
+        version = greeting.get("protocolVersion")
         if version not in _LEGACY_VERSIONS:
             raise self.error(f"speaks the unknown version {version!r}.")
         self.version = version
         self.tell(method="notifications/initialized")
 
-    def discover(self) -> bool:
+    def discover(self, timeout: float) -> bool:
         """Whether the server is of the modern era."""
         self.version = _MODERN_VERSION
         for _ in range(2):  # If it refuses a version that it lists itself, we must ask again.
             try:
-                versions = self.ask("server/discover", {}).get("supportedVersions")
-                return _MODERN_VERSION in (versions or ())
+                greeting = self.ask("server/discover", {}, timeout=timeout)
+                self.instructions = greeting.get("instructions")
+                return _MODERN_VERSION in (greeting.get("supportedVersions") or ())
             except _RpcError as error:
-                if error.code in (_HEADER_MISMATCH, _MISSING_CAPABILITY) or error.status in (
-                    401,
-                    403,
-                ):
+                is_modern = error.code in (_HEADER_MISMATCH, _MISSING_CAPABILITY)
+                if is_modern or error.status in (401, 403):
                     raise
                 is_listed = _MODERN_VERSION in str(error.data.get("supported"))
                 if not (error.code == _UNSUPPORTED_VERSION and is_listed):
@@ -10987,20 +11181,42 @@ class _Link:
         with suppress(OSError, ToolError, _Stopped), _CancelScope(min(self.timeout, 5)):
             self.send(_rpc(**message), {})
 
-    def ask(self, method: str, params: _Json, headers: Mapping[str, str] | None = None) -> _Json:
+    def has_hung(self) -> bool:
+        """Whether the server has let a request time out, and now ignores the simplest one too."""
+        if self.is_silent:
+            method = "server/discover" if self.version == _MODERN_VERSION else "ping"
+            with suppress(ToolError):
+                self.ask(method, {}, timeout=min(self.timeout, _MCP_PROBE_TIMEOUT))
+        return self.is_silent
+
+    def ask(
+        self,
+        method: str,
+        params: _Json,
+        headers: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> _Json:
         """Send a request, and wait for its result. Raises ToolError."""
-        if self.version == _MODERN_VERSION:
-            meta = {
-                f"{_META_PREFIX}protocolVersion": _MODERN_VERSION,
-                f"{_META_PREFIX}clientCapabilities": {},
-                f"{_META_PREFIX}clientInfo": _IDENTITY,
-            }
-            params = {**params, "_meta": meta}
         request_id = next(self.request_ids)
+        meta: _Json = {"progressToken": request_id} if method == "tools/call" else {}
+        if self.version == _MODERN_VERSION:
+            meta[f"{_META_PREFIX}protocolVersion"] = _MODERN_VERSION
+            meta[f"{_META_PREFIX}clientCapabilities"] = {}
+            meta[f"{_META_PREFIX}clientInfo"] = _IDENTITY
+        if meta:
+            params = {**params, "_meta": meta}
+        began = time.monotonic()
+        scope = _CancelScope(timeout or self.timeout, on_stop=lambda: inbox.put(None))
+
+        def extend() -> None:
+            latest = began + self.timeout * _PROGRESS_CEILING
+            scope.deadline = min(time.monotonic() + self.timeout, latest)
+
         inbox = self.inboxes[request_id] = queue.SimpleQueue()
+        self.progress[request_id] = extend
         reply = None
         try:
-            with suppress(_Stopped), _CancelScope(self.timeout, on_stop=lambda: inbox.put(None)):
+            with suppress(_Stopped), scope:
                 if not self.lost:
                     self.send(_rpc(id=request_id, method=method, params=params), headers or {})
                     reply = inbox.get()
@@ -11008,7 +11224,9 @@ class _Link:
             raise self.unreachable(error) from error
         finally:
             del self.inboxes[request_id]
+            del self.progress[request_id]
         if reply is not None:
+            self.is_silent = False
             if not isinstance(reply.get("result"), dict):
                 raise self.refusal(reply.get("error") or reply)
             return cast(_Json, reply["result"])
@@ -11017,8 +11235,10 @@ class _Link:
         if method != "initialize":
             self.cancel(request_id)
         _check_stopped()
+        self.is_silent = True
+        waited = round(scope.deadline - began, 2)
         raise self.error(
-            f"timed out: no answer to {method} in {self.timeout:g} s, so its outcome is unknown. "
+            f"timed out: no answer to {method} in {waited:g} s, so its outcome is unknown. "
             f"Raise its timeout (client_session_timeout_seconds).{self.last_words()}"
         )
 
@@ -11041,9 +11261,13 @@ class _Link:
         for message in data if isinstance(data, list) else [data]:
             if not isinstance(message, dict) or isinstance(message.get("id"), dict | list):
                 continue
+            self.is_silent = False
             method = message.get("method")
             if method == "notifications/tools/list_changed":
                 self.tools_expire = 0
+            elif method == "notifications/progress":
+                with suppress(LookupError, TypeError):  # Its call has ended, or it is malformed.
+                    self.progress[message["params"]["progressToken"]]()
             elif method == "ping" and "id" in message:
                 self.tell(id=message["id"], result={})
             elif method and "id" in message:
@@ -11074,17 +11298,17 @@ class _StdioLink(_Link):
         env = {
             name: value
             for name, value in os.environ.items()
-            if name in _INHERITED_VARIABLES and not value.startswith("()")  # no shell function
+            if name.upper() in _INHERITED_VARIABLES and not value.startswith("()")  # no function
         }
         env.update({name: str(value) for name, value in (self.params.get("env") or {}).items()})
         _secrets.remember(env)
-        command = str(self.params["command"])
+        command = os.path.expanduser(self.params["command"])
         program = command if os.path.dirname(command) else _find_program(command, env.get("PATH"))
         if not program:
             cure = f"Install {command}, or correct the command."
             raise self.error(f"can't start: {command} is not on the PATH. {cure}")
-        argv = [program, *map(str, self.params.get("args") or ())]
-        cwd = self.params.get("cwd")
+        argv = [program, *(os.path.expanduser(str(arg)) for arg in self.params.get("args") or ())]
+        cwd = self.params.get("cwd") and os.path.expanduser(self.params["cwd"])
         try:
             return _Process(argv, stdin=PIPE, stderr=PIPE, env=env, cwd=cwd)
         except (OSError, ValueError) as error:
@@ -11158,15 +11382,39 @@ class _HttpLink(_Link):
     """A link over Streamable HTTP. Each request is a POST, whose response holds the reply."""
 
     def __init__(self, server: _MCPServer) -> None:
+        from http.cookiejar import CookieJar
+
         super().__init__(server)
         self.url = _web_url(self.params["url"])
+        self.cookies = CookieJar()  # A load balancer keeps a session on one machine with them.
         self.http = _Http()
         self.own_headers = _checked_headers(self.params.get("headers") or {})
         self.session: str | None = None
 
     def open(self) -> None:
-        if not self.discover():
+        try:
+            is_modern = self.discover(min(self.timeout / 2, _MCP_PROBE_TIMEOUT))
+        except ToolError:  # A gateway may refuse or ignore a method that it does not know.
+            return super().open()
+        if not is_modern:
             self.initialize()
+
+    @contextmanager
+    def request(
+        self, method: str, body: _Json | None, headers: Mapping[str, str]
+    ) -> Iterator[HTTPResponse]:
+        """A request to the server's URL, with the cookies that it has set."""
+        from urllib.request import Request
+
+        carrier = Request(self.url)
+        self.cookies.add_cookie_header(carrier)
+        if cookies := carrier.get_header("Cookie"):
+            headers = {**headers, "Cookie": f"{headers.get('Cookie', '')}; {cookies}".lstrip("; ")}
+        data = None if body is None else _encode(body)
+        with self.http.request(method, self.url, data, headers, None) as response:
+            if "Set-Cookie" in response.headers:
+                self.cookies.extract_cookies(response, carrier)
+            yield response
 
     def headers(self) -> dict[str, str]:
         headers = dict(self.own_headers)
@@ -11186,7 +11434,7 @@ class _HttpLink(_Link):
         inbox = self.inboxes.get(message.get("id")) if method else None
         fields: dict[str, str] = {}
         try:
-            with self.http.request("POST", self.url, _encode(message), headers, None) as response:
+            with self.request("POST", message, headers) as response:
                 if method == "initialize" and response.status == 200:
                     self.session = response.getheader("Mcp-Session-Id")
                 self.read(response, inbox, fields)
@@ -11208,7 +11456,7 @@ class _HttpLink(_Link):
             retry = fields.get("retry", "")
             _sleep(int(retry) / 1000 if retry.isdecimal() else 1)
             headers = {**headers, "Last-Event-ID": last_id}
-            with self.http.request("GET", self.url, None, headers, None) as response:
+            with self.request("GET", None, headers) as response:
                 self.read(response, inbox, fields)
 
     def check_status(self, response: HTTPResponse) -> None:
@@ -11216,12 +11464,15 @@ class _HttpLink(_Link):
         if response.status < 300:
             return
         body = _json_or_text(_read_body(response))
-        # The specification says 404, but the SDKs' examples answer 400.
-        blames_session = response.status == 400 and "session" in str(body).lower()
-        if self.session and (response.status == 404 or blames_session):
-            self.lost = _SESSION_EXPIRED
         error = body.get("error", body) if isinstance(body, dict) else body
-        raise self.refusal(error or response.reason, response.status)
+        if response.status < 400 and "Location" in response.headers:
+            moved = urljoin(self.url, response.headers["Location"])
+            error = f"it redirects to {moved}; if you trust that address, make it the url"
+        refusal = self.refusal(error or response.reason, response.status)
+        # For a lost session the specification says 404, but servers answer 400 and 401 too.
+        if self.session and response.status in (400, 401, 404) and refusal.code != _INVALID_PARAMS:
+            self.lost = _SESSION_EXPIRED
+        raise refusal
 
     def read(
         self, response: HTTPResponse, inbox: queue.SimpleQueue[Any] | None, fields: dict[str, str]
@@ -11248,8 +11499,8 @@ class _HttpLink(_Link):
 
     def close(self) -> None:
         if self.session and not self.lost and self.params.get("terminate_on_close", True):
-            farewell = self.http.request("DELETE", self.url, None, self.headers(), timeout=2)
-            with suppress(OSError, _Stopped), farewell:
+            farewell = self.request("DELETE", None, self.headers())
+            with suppress(OSError, _Stopped), _CancelScope(2), farewell:
                 pass
         super().close()
 
@@ -11279,7 +11530,7 @@ class _SseLink(_HttpLink):
         try:
             with (
                 suppress(_Stopped),
-                self.http.request("GET", self.url, None, headers, None) as stream,
+                self.request("GET", None, headers) as stream,
             ):
                 self.check_status(stream)
                 for data in _server_events(stream, fields):
@@ -11292,9 +11543,7 @@ class _SseLink(_HttpLink):
         self.lose("closed its stream. Nothing was sent again; the next call reconnects.")
 
     def send(self, message: _Json, headers: Mapping[str, str]) -> None:
-        with self.http.request(
-            "POST", self.url, _encode(message), self.headers(), None
-        ) as response:
+        with self.request("POST", message, self.headers()) as response:
             self.check_status(response)
 
     def close(self) -> None:
@@ -11350,16 +11599,29 @@ def _repeats(structured: Any, parts: list[str], content: Any) -> bool:
 
 
 def _part_text(part: Any) -> str:
-    """One part of a result. What is not text is described."""
+    """One part of a result. A picture is passed on, and all else but text is described."""
     body = (part.get("resource") or part) if isinstance(part, dict) else None
     if not isinstance(body, dict):
         return _as_text(part)
     if "text" in body:
         return _as_text(body["text"])
     facts = [part.get("type"), body.get("mimeType"), body.get("name"), body.get("uri")]
-    if size := len(str(body.get("data") or body.get("blob") or "")) * 3 // 4:
-        facts.append(f"{size:,} bytes, not shown")
+    data = str(body.get("data") or body.get("blob") or "")
+    if url := _picture_in(data):
+        _call_context.get().show_image(url)
+        facts.append("shown after the results")
+    elif data:
+        facts.append(f"{len(data) * 3 // 4:,} bytes, not shown")
     return f"[{', '.join(str(fact) for fact in facts if fact)}]"
+
+
+def _picture_in(data: str) -> str | None:
+    """The URL for data in base64, if that is a picture of a kind and a size that models take."""
+    import base64
+
+    with suppress(ValueError, ConfigError):
+        return _image_url(base64.b64decode(data))
+    return None
 
 
 _SERVER_PARAM_TYPES = {
@@ -11445,10 +11707,31 @@ class _MCPServer(_ToolServer):
         self._locks: dict[int, threading.RLock] = {}  # A forked child needs one of its own.
         self._is_starting: Callable[[], bool] = lambda: False
         self._has_run_hook = False
+        self._failure: ToolError | None = None  # that of the latest start that has failed
+        self._closings = 0
 
-    @property
-    def _lock(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    @contextmanager
+    def _alone(self) -> Iterator[Callable[[], None]]:
+        """Start or list the server, one at a time. Those who have waited share a failure.
+
+        It gives a function that raises if the server has been closed in the meantime.
+        """
+        earlier_failure = self._failure
+        closings = self._closings
+
+        def check_not_closed() -> None:
+            if self._closings != closings:
+                raise ToolError(f"the MCP server {self.name} was closed.")
+
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            check_not_closed()
+            if self._failure is not earlier_failure:
+                raise ToolError(str(self._failure))
+            try:
+                yield check_not_closed
+            except ToolError as error:
+                self._failure = error
+                raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -11484,7 +11767,7 @@ class _MCPServer(_ToolServer):
         if not self._has_run_hook and "connect" in vars(self):
             _call_and_await(self.connect)
         self._has_run_hook = True
-        with self._lock:
+        with self._alone():
             link = self._connected()
             if time.monotonic() >= link.tools_expire:
                 # This is set first, so that a change during the listing counts.
@@ -11495,6 +11778,13 @@ class _MCPServer(_ToolServer):
                     link.tools_expire = 0
                     raise
             return link.tools
+
+    def instructions(self) -> str:
+        link = self._link
+        if not (link and link.tools and link.instructions and isinstance(link.instructions, str)):
+            return ""
+        text = _secrets.mask_result(link.instructions)[:_MAX_INSTRUCTIONS]
+        return _fix_surrogates(f"The MCP server {self.name} says of its tools:\n{text}")
 
     def list_tools(self) -> list[_Json]:
         """The server's own descriptions of its tools."""
@@ -11521,6 +11811,7 @@ class _MCPServer(_ToolServer):
 
     def close(self) -> None:
         """Stop the server. It starts again when it is next needed."""
+        self._closings += 1
         link = self._link
         self._link = None
         if _open_servers.get(self.key) is self:
@@ -11529,20 +11820,24 @@ class _MCPServer(_ToolServer):
             link.close()
 
     def _connected(self) -> _Link:
-        with self._lock:
+        with self._alone() as check_not_closed:
             link = self._link
             if link and not link.lost and link.pid == os.getpid():
-                return link
+                if not link.has_hung():
+                    return link
+                link.lose("had hung, and was restarted. The call's outcome is unknown.")
+                link.close()
             while True:
+                check_not_closed()
                 try:
-                    return self._open_link()
+                    return self._open_link(check_not_closed)
                 except ToolError as error:
                     was_refused = isinstance(error.__cause__, ConnectionRefusedError)
                     if not (was_refused and self._is_starting()):
                         raise
                 _sleep(0.05)
 
-    def _open_link(self) -> _Link:
+    def _open_link(self, check_not_closed: Callable[[], None]) -> _Link:
         _open_servers[self.key] = self
         atexit.unregister(_close_servers)
         atexit.register(_close_servers)
@@ -11550,6 +11845,7 @@ class _MCPServer(_ToolServer):
         for link_type in self._link_types:
             link = self._link = link_type(self)  # It is set now, so `close` can end a slow start.
             try:
+                check_not_closed()
                 link.open()
                 return link
             except BaseException as error:
@@ -11588,9 +11884,8 @@ class _MCPServer(_ToolServer):
         taken = set(by_name)
         tools = []
         for name, entry in by_name.items():
-            with suppress(
-                ValueError, TypeError, AttributeError
-            ):  # One bad entry spares the others.
+            # One bad entry spares the others.
+            with suppress(ValueError, TypeError, AttributeError):
                 if self._is_wanted(entry):
                     legal = name if name == _legal_name(name) else _free_name(name, taken)
                     taken.add(legal)
@@ -11624,7 +11919,7 @@ class _MCPServer(_ToolServer):
         return Tool(
             legal_name,
             str(entry.get("description") or entry.get("title") or ""),
-            _portable(schema),
+            _as_plain_object(_portable(schema)),
             functools.partial(self._call, entry["name"], headers),
             needs_approval=self._needs_approval(entry["name"]),
             checks_itself=True,
@@ -11970,6 +12265,11 @@ def _expand_variables(value: Any, project: Path) -> Any:
     def fill(match: re.Match[str]) -> str:
         known = {"workspaceFolder": str(project), "userHome": os.path.expanduser("~"), **os.environ}
         name, has_default, default = match[1].removeprefix("env:").partition(":-")
+        if name.startswith("input:"):  # VS Code would ask for it.
+            variable = re.sub(r"[^A-Z0-9]|^(?=\d)", "_", name.removeprefix("input:").upper())
+            if variable not in known and not has_default:
+                raise ConfigError(f"{match[0]} needs a value. Set one: export {variable}=...")
+            name = variable
         if name not in known and not has_default:
             raise ConfigError(
                 f"the variable {name} is not set. Set it, or write ${{{name}:-default}}."
@@ -11992,11 +12292,16 @@ def _narrow(tool_filter: _Json, key: str, names: list[Any]) -> None:
         tool_filter[key] = [*(earlier or ()), *names]
 
 
+def _is_server_entry(entry: Any) -> bool:
+    return isinstance(entry, dict) and bool(entry.keys() & {"command", "url", "serverUrl"})
+
+
 def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
     """The server for an entry of `mcpServers`."""
     kinds = {"stdio": MCPServerStdio, "sse": MCPServerSse, "http": MCPServerStreamableHttp}
     if not isinstance(entry, dict):
         raise ConfigError("it must be an object.")
+    entry = {"url" if key in ("serverUrl", "httpUrl") else key: entry[key] for key in entry}
     kind = str(entry.get("type") or ("http" if "url" in entry else "stdio")).lower()
     kind = re.sub("^streamable[-_]?", "", kind)
     if kind not in kinds:
@@ -12011,8 +12316,9 @@ def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
         elif re.search(_GUARD_KEY, word) and key not in _KNOWN_SERVER_GUARDS:
             cure = "Remove it, and use tool_filter or require_approval."
             raise ConfigError(f"{key!r} looks like a guard, and would not be obeyed. {cure}")
+    used = {key: entry[key] for key in entry.keys() & _SERVER_PARAM_TYPES}
     return kinds[kind](
-        _expand_variables(entry, project),
+        {**entry, **_expand_variables(used, project)},
         name=name,
         client_session_timeout_seconds=entry.get("timeout"),
         tool_filter=tool_filter,
@@ -12080,6 +12386,8 @@ class _Servers:
         _secrets.remember_file(path)
         data = _read_json(path)
         entries = data.get("mcpServers", data.get("servers"))
+        if entries is None and any(map(_is_server_entry, data.values())):
+            entries = {name: entry for name, entry in data.items() if isinstance(entry, dict)}
         if not isinstance(entries, dict):
             raise ConfigError(f'{path} has no "mcpServers" object.')
         for name, entry in entries.items():
@@ -12120,7 +12428,7 @@ class _Servers:
             if path not in self.mains:
                 self.mains[path] = _run_main(path, main)
             server.wait_while(self.mains[path])
-        server.params["cwd"] = self.project / (server.params.get("cwd") or "")
+        server.params["cwd"] = self.project / os.path.expanduser(server.params.get("cwd") or "")
         return server
 
 
@@ -13750,24 +14058,23 @@ def _page_policy() -> str:
 _MAX_REQUEST = 32 * 2**20
 _MAX_CONNECTIONS = 4096
 _CLIENT_TIMEOUT = 30.0  # seconds to send a whole request, or to take a piece of the answer
-_NEEDS_TOKEN = "this needs the server's token, as 'Authorization: Bearer TOKEN'."
+
+
+class _Access(NamedTuple):
+    """Who gets in: those with the `token`; and with `open_jobs`, programs on this machine."""
+
+    token: str
+    token_place: str  # where the owner finds it
+    open_jobs: bool
 
 
 class _Site:
     """What all the requests to one server share."""
 
-    def __init__(self, jobs: _Jobs, token: str, hosts: Iterable[str], is_local: bool) -> None:
+    def __init__(self, jobs: _Jobs, access: _Access) -> None:
         self.jobs = jobs
         self.mcp = _McpService(jobs)
-        self.token = token
-        self.hosts = {host.lower() for host in hosts}
-        self.is_local = is_local  # It is bound to loopback.
-
-    def goes_by(self, host: str) -> bool:
-        """Whether `host` is a name of ours. A web page can make any other name lead here."""
-        name = re.sub(r":\d*$", "", host.lower())
-        is_number = re.fullmatch(r"\d+(\.\d+){3}|\[[\da-f:.]+]", name)
-        return name in self.hosts or _is_loopback(name) or bool(is_number and not self.is_local)
+        self.access = access
 
 
 class _Endpoint(NamedTuple):
@@ -13799,6 +14106,7 @@ class _Exchange:
         self.site = site
         self.jobs = site.jobs
         self.handler = handler
+        self.path = ""
         self.body = b""
         self.is_streaming = False
         self.last_sign_of_life = 0.0
@@ -13806,13 +14114,12 @@ class _Exchange:
     def serve(self, on_received: Callable[[], object]) -> None:
         """Answer, whatever happens. `on_received` is called once the whole request is in."""
         self.headers = self.handler.headers
-        path, _, query = self.handler.path.partition("?")
+        self.path, _, query = self.handler.path.partition("?")
         self.query = dict(parse_qsl(query, keep_blank_values=True))
         try:
             self._read_body()
             on_received()
-            self._check_caller()
-            self._dispatch(path)
+            self._dispatch(self.path)
         except _Refusal as refusal:
             self.refuse(refusal)
         except _Busy as error:
@@ -13820,7 +14127,7 @@ class _Exchange:
         except OSError:
             self.handler.close_connection = True
         except Exception as error:
-            _log().warning("%s %s: %s", self.handler.command, _brief(path), _explain(error))
+            _log().warning("%s %s: %s", self.handler.command, _brief(self.path), _explain(error))
             detail = _explain(error) if self.has_token() else "the server's log has the cause."
             self.refuse(_Refusal(404 if isinstance(error, _UnknownAgent) else 500, detail))
 
@@ -13829,25 +14136,29 @@ class _Exchange:
         allowed = None
         for endpoint in _ENDPOINTS:
             if match := re.fullmatch(endpoint.pattern, path):
-                if endpoint.needs_token:
-                    self.require_token()
                 if endpoint.method == method:
+                    if endpoint.needs_token:
+                        self.require_token()
                     return endpoint.function(self, *map(unquote, match.groups("")))
-                allowed = endpoint.method
-        if not allowed:
+                allowed = allowed or endpoint.method
+        self.require_token()
+        if allowed in (None, "OPTIONS"):
             raise _Refusal(404, f"there is nothing at {_brief(path)}.")
         refusal = _Refusal(405, f"{_brief(path)} takes {allowed}.")
-        refusal.headers["Allow"] = allowed
+        refusal.headers["Allow"] = str(allowed)
         raise refusal
 
     # -- Reading the request
 
     def _read_body(self) -> None:
         try:
-            length = self._body_length()
-            self.body = self.handler.rfile.read(length)
-            if len(self.body) < length:
-                raise _Refusal(400, "the body is shorter than its Content-Length.")
+            if "Transfer-Encoding" in self.headers:
+                self.body = self._read_chunks()
+            else:
+                stated = ", ".join(self.headers.get_all("Content-Length") or ["0"]).strip()
+                if not re.fullmatch(r"[0-9]{1,18}", stated):
+                    raise _Refusal(400, "the Content-Length is not one number.")
+                self.body = self._read_exactly(int(stated), so_far=0)
         except _Refusal as refusal:
             self.handler.close_connection = True
             self.refuse(refusal)
@@ -13856,38 +14167,52 @@ class _Exchange:
                 pass  # Closing a socket with unread data would wipe out our answer.
             raise ConnectionAbortedError from None
 
-    def _body_length(self) -> int:
-        if "Transfer-Encoding" in self.headers:
-            raise _Refusal(411, "send the body with a Content-Length.")
-        stated = ", ".join(self.headers.get_all("Content-Length") or ["0"]).strip()
-        if not re.fullmatch(r"[0-9]{1,18}", stated):
-            raise _Refusal(400, "the Content-Length is not one number.")
-        if int(stated) > _BLOCK and not self.site.is_local:
-            self.require_token()
-        if int(stated) > _MAX_REQUEST:
+    def _read_exactly(self, length: int, so_far: int) -> bytes:
+        if so_far + length > _BLOCK and not self.may_start_open_job():
+            self.require_token()  # A stranger must not fill our memory.
+        if so_far + length > _MAX_REQUEST:
             raise _Refusal(413, f"the body is over {_MAX_REQUEST >> 20} MB. Send less.")
-        return int(stated)
+        data = self.handler.rfile.read(length)
+        if len(data) < length:
+            raise _Refusal(400, "the body is shorter than its stated length.")
+        return data
 
-    def _check_caller(self) -> None:
-        host = self.headers.get("Host", "")
-        origin = self.headers.get("Origin")
-        if not self.site.goes_by(host):
-            cure = "List it in PROMETHEUS_HOSTS."
-            raise _Refusal(403, f"the Host {_brief(host)!r} is not this server's. {cure}")
-        own_origins = (f"http://{host.lower()}", f"https://{host.lower()}")
-        if origin is not None and origin.lower() not in own_origins:
-            raise _Refusal(403, f"requests from the Origin {_brief(origin)!r} are refused.")
+    def _read_chunks(self) -> bytes:
+        encodings = ", ".join(self.headers.get_all("Transfer-Encoding") or ())
+        if encodings.strip().lower() != "chunked" or "Content-Length" in self.headers:
+            raise _Refusal(400, "send the body either in chunks or with a Content-Length.")
+        rfile = self.handler.rfile
+        body = bytearray()
+        while size := re.fullmatch(rb"([\da-fA-F]{1,15}) *(;.*)?\r\n", rfile.readline(1000)):
+            length = int(size[1], 16)
+            if not length:
+                while rfile.readline(_BLOCK).strip():
+                    pass  # Trailers mean nothing to us.
+                return bytes(body)
+            body += self._read_exactly(length, len(body))
+            if rfile.read(2) != b"\r\n":
+                break
+        raise _Refusal(400, "the body's chunks are malformed.")
+
+    def may_start_open_job(self) -> bool:
+        """Whether jobs are open, and the caller is on this machine and is no web page."""
+        peer = self.handler.client_address[0].removeprefix("::ffff:")
+        is_page = "Origin" in self.headers or "Sec-Fetch-Site" in self.headers
+        return self.site.access.open_jobs and _is_loopback(peer) and not is_page
 
     def has_token(self) -> bool:
         import hmac
 
         scheme, _, token = self.headers.get("Authorization", "").partition(" ")
-        is_ours = hmac.compare_digest(token.strip().encode(), self.site.token.encode())
+        is_ours = hmac.compare_digest(token.strip().encode(), self.site.access.token.encode())
         return scheme.lower() == "bearer" and is_ours
 
     def require_token(self) -> None:
         if not self.has_token():
-            raise _Refusal(401, _NEEDS_TOKEN)
+            problem = "this needs the server's token, as 'Authorization: Bearer TOKEN'."
+            if "Authorization" in self.headers:
+                problem = "the token that was sent is not this server's."
+            raise _Refusal(401, f"{problem} It is in {self.site.access.token_place}.")
 
     def json(self, schema: _Json | None = None) -> Any:
         """The body, which must be JSON, and must fit `schema` if that is given."""
@@ -13920,6 +14245,14 @@ class _Exchange:
         }
         if self.handler.close_connection:
             headers["Connection"] = "close"
+        elif self.handler.request_version == "HTTP/1.0":
+            headers["Connection"] = "keep-alive"
+        if self.path.startswith("/v1/"):  # Any page may ask, since only the token gets it in.
+            headers["Access-Control-Allow-Origin"] = "*"
+            headers["Access-Control-Expose-Headers"] = "Retry-After, X-Should-Retry"
+        if _is_logged("INFO"):
+            request = quote(f"{self.handler.command} {_brief(self.path, 200)}", safe=" /%")
+            _log().info("%s %s %d", self.handler.client_address[0], request, status)
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}\r\n".encode()
 
@@ -13928,7 +14261,7 @@ class _Exchange:
         if not self.is_streaming:
             self.is_streaming = True
             self.handler.close_connection = True
-            headers = {"Content-Type": "text/event-stream"}
+            headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}  # for nginx
             if self.handler.request_version != "HTTP/1.0":
                 headers["Transfer-Encoding"] = "chunked"
             self.handler.wfile.write(self._head(200, headers))
@@ -14020,10 +14353,7 @@ def _find_run(exchange: _Exchange, prefix: str) -> str:
 
 @_route("POST", r"/([^/]+)/run", needs_token=False)
 def _post_job(exchange: _Exchange, agent: str) -> None:
-    headers = exchange.headers
-    is_relayed = "Forwarded" in headers or "X-Forwarded-For" in headers
-    is_local = exchange.site.is_local and _is_loopback(headers["Host"]) and not is_relayed
-    if not is_local or "Authorization" in headers:
+    if not exchange.may_start_open_job() or "Authorization" in exchange.headers:
         exchange.require_token()
     request = exchange.json(_JOB_REQUEST)
     if any(request.get(name) for name in ("wait", "session", "expect")):
@@ -14093,7 +14423,10 @@ def _get_runs(exchange: _Exchange) -> None:
     store = exchange.jobs.store
     before = exchange.query.get("before")
     before = before and _find_run(exchange, before)
-    wanted = _RunFilter(*map(exchange.query.get, ("agent", "status", "session", "q")))
+    query = exchange.query
+    wanted = _RunFilter(
+        query.get("agent"), query.get("status") or None, query.get("session"), query.get("q")
+    )
     try:
         stored = list(store.newest(int(limit), before, wanted))
     except ConfigError as error:
@@ -14147,14 +14480,23 @@ _CHAT_REQUEST = {
         "model": {"type": "string"},
         "stream": {"type": ["boolean", "null"]},
         "stream_options": {"type": ["object", "null"]},
+        "temperature": {"type": ["number", "null"]},
+        "top_p": {"type": ["number", "null"]},
+        "frequency_penalty": {"type": ["number", "null"]},
+        "presence_penalty": {"type": ["number", "null"]},
+        "seed": {"type": ["integer", "null"]},
+        "max_tokens": {"type": ["integer", "null"]},
+        "max_completion_tokens": {"type": ["integer", "null"]},
+        "stop": {"type": ["string", "array", "null"], "items": {"type": "string"}},
     },
     "required": ["model"],
 }
+_SAMPLING_PARAMS = (
+    "temperature top_p top_k min_p frequency_penalty presence_penalty seed stop reasoning_effort "
+    "max_completion_tokens max_tokens"
+).split()
 _EMPTY: tuple[Any, ...] = (False, "", [], {})
 _UNSERVED: dict[str, tuple[Any, ...]] = {  # Fields that we refuse, unless they have these values.
-    "tools": _EMPTY,
-    "functions": _EMPTY,
-    "stop": _EMPTY,
     "logprobs": _EMPTY,
     "top_logprobs": _EMPTY,
     "logit_bias": _EMPTY,
@@ -14164,7 +14506,6 @@ _UNSERVED: dict[str, tuple[Any, ...]] = {  # Fields that we refuse, unless they 
     "function_call": ("none", "auto"),
     "web_search_options": (),
     "n": (1,),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
 _FINISH_REASONS = {"completed": "stop", "length": "length", "refused": "content_filter"}
@@ -14184,7 +14525,27 @@ def _chat_task(request: _Json) -> _Task:
             raise _Invalid.because("the last must be the user's, and have content")
     except _Invalid as error:
         raise _Refusal(400, f"'messages': {error}.", param="messages") from None
-    return _new_task(last.content or "", history, last.images)
+    params = {n: request[n] for n in _SAMPLING_PARAMS if request.get(n) not in (None, "", [])}
+    schema = _answer_schema(request.get("response_format"))
+    return _new_task(last.content or "", history, last.images, params=params, schema=schema)
+
+
+def _answer_schema(response_format: Any) -> _Json | None:
+    """The schema that a request's `response_format` asks for, if any."""
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object", "additionalProperties": True}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            try:
+                _audit(schema)
+                return schema
+            except ConfigError as error:
+                problem = str(error)
+        case _:
+            problem = "its type must be text, json_object, or json_schema with a schema."
+    raise _Refusal(400, f"'response_format': {problem}", param="response_format")
 
 
 def _chat_message(given: _Json) -> Message:
@@ -14233,7 +14594,13 @@ def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listen
     usage = dict(run["usage"])
     details = {name: usage.pop(name) for name in ("cached_tokens", "cache_write_tokens")}
     usage["prompt_tokens_details"] = details
-    text = "" if run["output"] is None else _as_text(run["output"])
+    output = run["output"]
+    text = "" if output is None else _as_text(output)
+    if task.schema is not None and run["status"] == "completed":
+        keeps_a_plan = isinstance(exchange.jobs.runner(agent).prepared.strategy, _Plan)
+        if keeps_a_plan and "plan" not in task.schema.get("properties", ()):
+            del output["plan"]  # The client has not asked for it.
+        text = _dumps(output)
     return _ChatAnswer(text, _FINISH_REASONS[run["status"]], usage)
 
 
@@ -14265,36 +14632,100 @@ def _post_chat(exchange: _Exchange) -> None:
     exchange.send(200, dict(head, object="chat.completion", choices=[choice], usage=answer.usage))
 
 
-def _stream_chat(exchange: _Exchange, task: _Task, head: _Json, with_usage: bool) -> None:
-    """Answer in chunks, each of which has the fields of `head`."""
-    prepared = exchange.jobs.runner(head["model"]).prepared
-    all_text_is_answer = prepared.answers_in_text and not prepared.has_tools
-    has_sent_text = False
+class _ChatStream:
+    """Turns a run's events into chunks, each of which has the fields of `head`.
 
-    def send(finish_reason: str | None = None, **delta: str) -> None:
-        if not exchange.is_streaming:
+    With tools, nobody knows whether a text is the answer until it has ended. So its start is held
+    back: a short remark before a call then goes out as thinking, like the calls themselves.
+    """
+
+    HELD_CHARACTERS = 300
+    HELD_SECONDS = 1.0
+
+    def __init__(self, exchange: _Exchange, task: _Task, head: _Json) -> None:
+        prepared = exchange.jobs.runner(head["model"]).prepared
+        self.exchange = exchange
+        self.head = head
+        self.streams_text = prepared.answers_in_text and task.schema is None
+        self.has_tools = prepared.has_tools
+        # These are about the model's present turn.
+        self.held = ""
+        self.held_since = 0.0
+        self.has_sent_text = False
+
+    def send(self, finish_reason: str | None = None, **delta: str) -> None:
+        if not self.exchange.is_streaming:
             delta["role"] = "assistant"
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        exchange.stream({**head, "choices": [choice]})
+        self.exchange.stream({**self.head, "choices": [choice]})
 
-    def relay(event: Event) -> None:
-        nonlocal has_sent_text
-        if event.type == "run_started":
-            send(content="")
-        elif event.type == "text" and all_text_is_answer:
-            has_sent_text = True
-            send(content=event.text)
-        elif has_sent_text and event.type in ("retry", "answer", "tool_finished"):
-            problem = "the model's answer broke off after a part of it was sent. Ask again."
-            raise _Refusal(502, problem)
+    def hear(self, event: Event) -> None:
+        if event.type == "tool_started":
+            arguments = _brief(_dumps(event.arguments), 200)
+            self.send(reasoning_content=f"Calling {event.name} {arguments}\n\n")
+        elif event.type == "waiting":
+            self.send(reasoning_content=f"Waiting for {event.reason}\n\n")
+        elif event.depth:
+            return
+        elif event.type == "run_started":
+            self.send(content="")
+        elif event.type == "text" and self.streams_text:
+            self._add_text(event.text)
+        elif event.type == "reply" and not event.final:
+            self._end_remark()
+        elif event.type in ("retry", "answer"):
+            if self.has_sent_text:
+                problem = "the model's answer broke off after a part of it was sent. Ask again."
+                raise _Refusal(502, problem)
+            self.held = ""
 
-    answer = _attend_chat(exchange, head["model"], task, relay)
-    if answer.text and not has_sent_text:
-        send(content=answer.text)
-    send(answer.finish_reason)
+    def _add_text(self, text: str) -> None:
+        if not self.held:
+            self.held_since = time.monotonic()
+        self.held += text
+        is_long = len(self.held) > self.HELD_CHARACTERS
+        is_slow = time.monotonic() - self.held_since > self.HELD_SECONDS
+        if self.has_sent_text or not self.has_tools or is_long or is_slow:
+            self.send(content=self.held)
+            self.held = ""
+            self.has_sent_text = True
+
+    def _end_remark(self) -> None:
+        if self.has_sent_text:
+            self.send(content="\n\n")
+        elif self.held:
+            self.send(reasoning_content=f"{self.held}\n\n")
+        self.held = ""
+        self.has_sent_text = False
+
+
+def _stream_chat(exchange: _Exchange, task: _Task, head: _Json, with_usage: bool) -> None:
+    stream = _ChatStream(exchange, task, head)
+    answer = _attend_chat(exchange, head["model"], task, stream.hear)
+    if answer.text and not stream.has_sent_text:
+        stream.send(content=answer.text)
+    stream.send(answer.finish_reason)
     if with_usage:
         exchange.stream({**head, "choices": [], "usage": answer.usage})
     exchange.end_stream(b"[DONE]")
+
+
+@_route("POST", r"/v1/responses")
+def _post_response(exchange: _Exchange) -> None:
+    raise _Refusal(404, "the Responses API is not served. Use /v1/chat/completions.")
+
+
+@_route("OPTIONS", r"/v1/.*", needs_token=False)
+def _allow_other_origins(exchange: _Exchange) -> None:
+    """A browser asks this, without the token, before it lets a page on another origin call us."""
+    asked = re.findall(_HEADER_NAME, exchange.headers.get("Access-Control-Request-Headers", ""))
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": ", ".join(asked),
+        "Access-Control-Allow-Private-Network": "true",
+        "Access-Control-Max-Age": "600",
+    }
+    exchange.send(200, b"", headers)
 
 
 # -- The route for agents as MCP tools
@@ -14302,6 +14733,10 @@ def _stream_chat(exchange: _Exchange, task: _Task, head: _Json, with_usage: bool
 
 @_route("POST", r"/mcp/?")
 def _post_mcp(exchange: _Exchange) -> None:
+    origin = exchange.headers.get("Origin")
+    if origin is not None and not _is_loopback(origin.partition("://")[2]):
+        refusal = _RpcError(f"the Origin {_brief(origin)!r} is refused.", _INVALID_REQUEST)
+        return exchange.send(403, refusal.reply(None))
     try:
         message = exchange.json()
     except _Refusal as refusal:
@@ -14322,12 +14757,13 @@ def _post_mcp(exchange: _Exchange) -> None:
 # -- The socket
 
 
-def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServer:
+def _listen(jobs: _Jobs, host: str, port: int, access: _Access) -> ThreadingHTTPServer:
     """A server that is bound, and not yet serving."""
     import socket
     import socketserver
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+    site = _Site(jobs, access)
     free_connections = threading.BoundedSemaphore(_MAX_CONNECTIONS)
 
     class Handler(BaseHTTPRequestHandler):
@@ -14348,6 +14784,7 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
                 free_connections.release()
 
         def handle_one_request(self) -> None:
+            cast(io.BufferedReader, self.rfile).peek(1)  # Idle time is no part of the request's.
             # The time is for the whole request. A limit on each read would let it trickle.
             deadline = _CancelScope(_CLIENT_TIMEOUT, on_stop=lambda: _hang_up(self.connection))
             with ExitStack() as self.receiving:
@@ -14377,16 +14814,10 @@ def _listen(jobs: _Jobs, host: str, port: int, token: str) -> ThreadingHTTPServe
         server_bind = socketserver.TCPServer.server_bind  # HTTPServer's looks the host's name up.
 
     try:
-        server = Server((host, port), Handler)
+        return Server((host, port), Handler)
     except (OSError, OverflowError) as error:
         cure = "Choose another --host or --port."
         raise ConfigError(f"can't listen on {host}:{port}: {error}. {cure}") from None
-    is_local = _is_loopback(str(server.server_address[0]))
-    hosts = [host, *os.environ.get("PROMETHEUS_HOSTS", "").replace(",", " ").split()]
-    if not is_local:
-        hosts.append(socket.gethostname())
-    site = _Site(jobs, token, hosts, is_local)
-    return server
 
 
 # == 23. Terminal =================================================================================
@@ -15388,6 +15819,7 @@ _FLAGS = {
     "--since": _valued("AGE", "only runs of the last days, or as in 30m, 12h, 7d", type=_age),
     "--limit": _valued("N", "how many to list", type=_number(int)),
     "--prune": _valued("DAYS", "delete older runs", type=_number(float, allow_zero=True)),
+    "--open-jobs": _switch("let programs on this machine start jobs without the token"),
     "--stdio": _switch("speak MCP on the standard streams instead"),
 }
 
@@ -16102,7 +16534,7 @@ def _print_undone(report: Mapping[Path, str], out: IO[str]) -> None:
 # -- The server, and its client
 
 
-@_command("serve", flags=[*_RUN_FLAGS, *_SERVER_FLAGS, "--stdio"])
+@_command("serve", flags=[*_RUN_FLAGS, *_SERVER_FLAGS, "--open-jobs", "--stdio"])
 def _serve_command(cli: _Invocation) -> int:
     """Serve the agents over HTTP: as jobs, OpenAI models and MCP tools, and on a page."""
     if not cli.project:
@@ -16127,16 +16559,26 @@ def _start_stdio(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
 
 
 def _start_http(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
+    import shlex
+
     token = _server_token(cli)
-    server = cli.stack.enter_context(_listen(jobs, cli.args.host, cli.args.port, token))
+    is_users_own = bool(os.environ.get("PROMETHEUS_TOKEN", "").strip())
+    place = f"the file {cli.state.name}/token, where the server keeps its state"
+    if is_users_own:
+        place = "the server's environment, as PROMETHEUS_TOKEN"
+    access = _Access(token, place, cli.args.open_jobs)
+    server = cli.stack.enter_context(_listen(jobs, cli.args.host, cli.args.port, access))
     jobs.start(takes_over=True)
     thread = _start_detached(server.serve_forever, 0.1)
     cli.stack.callback(server.shutdown)
     url = _server_url(cli.args.host, server.server_address[1])
     link = f"{url}/#token={token}"
-    if os.environ.get("PROMETHEUS_TOKEN", "").strip():  # The user's own token stays out of logs.
+    if is_users_own:
         token = "$PROMETHEUS_TOKEN"
         link = f"{url}/"
+    elif not sys.stderr.isatty():  # The token stays out of logs.
+        token = f"$(cat {shlex.quote(str(cli.state / 'token'))})"
+        link = f"{url}/ asks for the token in {cli.state / 'token'}"
     agent = quote(next(iter(cli.project)), safe="")
     _say(
         f"Serving {_count(len(cli.project), 'agent')} at {url}\n"
@@ -16229,7 +16671,7 @@ def _post_to_server(cli: _Invocation, url: str, body: _Json, flags: list[str]) -
                 server = subprocess.Popen(
                     argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
                 )
-            _say(f"Started the server, as process {server.pid}. Its link is in {log.name}.", "dim")
+            _say(f"Started the server, as process {server.pid}. Its log is {log.name}.", "dim")
         time.sleep(0.05)
     raise PrometheusError(f"the server did not start. See {cli.state / 'server.log'}.")
 

@@ -44,7 +44,10 @@ def server(tmp_path_factory):
         assert "Traceback" not in server.log.read_text()
 
 
-@pytest.mark.parametrize(("agent", "reason"), [("Down", "Back soon"), ("Unreachable", DEAD_URL), ("InStream", "Overl")])
+@pytest.mark.parametrize(
+    ("agent", "reason"),
+    [("Down", "Back soon"), pytest.param("Unreachable", DEAD_URL, id="Unreachable"), ("InStream", "Overl")],
+)
 def test_a_caller_who_waits_gets_the_held_run_and_is_told_not_to_send_it_again(server, agent, reason):
     answer = server.post(f"/{agent}/run", {"prompt": "Hello", "wait": True})
 
