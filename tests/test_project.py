@@ -2,13 +2,14 @@
 
 import ast
 import bisect
+import inspect
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -17,6 +18,7 @@ from support import REPO, SCRIPT, calls
 
 SOURCE = SCRIPT.read_text(encoding="utf-8")
 README = (REPO / "README.md").read_text(encoding="utf-8")
+PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md")), *sorted(REPO.glob("[a-z]*/**/README.md"))]
 PYPROJECT = (REPO / "pyproject.toml").read_text(encoding="utf-8")
 BANNER = re.compile(r"# == (\d+)\. (.+?) =+")
 SQL = re.compile(
@@ -38,12 +40,6 @@ def python(*args):
     done = subprocess.run([sys.executable, "-E", "-S", *args], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-def examples(language):
-    found = re.findall(rf"^```{language}\n(.*?)^```$", README, re.DOTALL | re.MULTILINE)
-    assert found, f"the README has no {language} example"
-    return [pytest.param(text, id=str(number)) for number, text in enumerate(found, 1)]
 
 
 def walk_code(node):
@@ -353,41 +349,160 @@ def test_the_file_copied_alone_under_any_name_does_a_task_with_tools(serve, tmp_
 def test_the_top_level_holds_only_the_product_its_examples_and_its_tests():
     ignored = {line.rstrip("/") for line in (REPO / ".gitignore").read_text().splitlines()}
     found = {name for name in os.listdir(REPO) if not name.startswith(".")} - ignored
+    files = {"prometheus.py", "py.typed", "README.md", "LICENSE", "pyproject.toml"}
 
-    assert found == set("prometheus.py README.md LICENSE pyproject.toml agents_config mcp_servers tests".split())
+    assert found == files | {"agents_config", "mcp_servers", "docs", "tests"}
 
 
 def test_the_package_has_the_version_of_the_file():
     assert re.findall(r'^version = "(.+)"$', PYPROJECT, re.MULTILINE) == [prometheus.__version__]
 
 
-@pytest.mark.parametrize("example", examples("python"))
-def test_the_readme_s_python_examples_run(example):
-    shutil.copy(SCRIPT, ".")
+def blocks(text, *languages):
+    """The code blocks in these languages, each as its language and its code."""
+    return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
 
-    assert python("-c", f"{example}\nprint('reached the end')").endswith("reached the end\n")
+
+def section(title):
+    """The README's text under a heading, up to the next one."""
+    return re.split(r"\n#+ ", README.split(f"# {title}\n")[1])[0]
+
+
+def examples(language):
+    """The manual's examples, but for the walkthroughs and the recipes, which have tests of their own."""
+    found = []
+    for page in PAGES:
+        text = re.sub(r"(?s)\n## Walkthroughs\n.*?(?=\n## )", "", page.read_text(encoding="utf-8"))
+        name = page.relative_to(REPO).as_posix()
+        if name != "docs/recipes.md" and not name.startswith("tests/"):
+            for number, (_, code) in enumerate(blocks(text, language), 1):
+                found.append(pytest.param(code, id=f"{name}-{number}"))
+    assert found, f"the manual has no {language} example"
+    return found
+
+
+def on_a_terminal(command):
+    """What a shell command shows in a terminal without colours."""
+    screen, device = os.openpty()
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    env = {**os.environ, "PATH": path, "TERM": "dumb", "PYTHONUTF8": "1"}
+    shown = b""
+    with subprocess.Popen(["sh", "-c", command], stdin=device, stdout=device, stderr=device, env=env):
+        os.close(device)
+        with suppress(OSError):  # That is how Linux says that the terminal was closed.
+            while data := os.read(screen, 65536):
+                shown += data
+    os.close(screen)
+    return shown.decode().replace("\r\n", "\n")
+
+
+def without_what_varies(text):
+    """`text` as it stays on the screen, without times, ids, folders and what depends on Python's version."""
+    text = re.sub(r"(?m)^.*\r| +$", "", text)
+    text = re.sub(r"[\d.]+( s\b|/s\b)|\b[\da-f]{8,}\b", "...", text)
+    text = re.sub(r"(?m)^ +(File \".*|[~^]+)\n", "", text)
+    return re.sub(r"/\S*/walkthrough/", "", text)
+
+
+def check_console(example):
+    before, *steps = re.split(r"^\$ ", example, flags=re.MULTILINE)
+    assert steps and not before
+    for step in steps:
+        command, shown = re.split(r"(?<!\\)\n", step, maxsplit=1)
+        assert without_what_varies(on_a_terminal(command)) == without_what_varies(shown)
+
+
+@pytest.mark.parametrize("example", examples("python"))
+def test_the_manual_s_python_examples_run(example):
+    exec(example, {"__name__": __name__})
 
 
 @pytest.mark.parametrize("example", examples("console"))
-def test_the_readme_s_commands_print_what_it_shows(example):
+def test_the_manual_s_commands_print_what_it_shows(example):
     shutil.copy(SCRIPT, ".")
     for folder in ("agents_config", "mcp_servers"):
         shutil.copytree(REPO / folder, folder)
-    before, *steps = re.split(r"^\$ ", example, flags=re.MULTILINE)
 
-    assert steps and not before
-    for command, _, shown in (step.partition("\n") for step in steps):
-        program, *args = shlex.split(command)
-        assert program == "python"
-        assert python(*args) == shown
+    check_console(example)
 
 
-def test_the_manuals_link_to_files_that_exist():
-    pages = [REPO / "README.md", *REPO.glob("[a-z]*/**/README.md")]
-    links = [(page, to) for page in pages for to in re.findall(r"\]\(([^):#]+)[)#]", page.read_text(encoding="utf-8"))]
+@pytest.fixture
+def walkthrough(monkeypatch):
+    """The walkthroughs' folder, with the stand-in model running."""
+    os.mkdir("walkthrough")
+    monkeypatch.chdir("walkthrough")
+    shutil.copy(SCRIPT, ".")
+    argv = [sys.executable, "-S", REPO / "docs" / "demo_model.py", "0"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", model.stdout.readline().strip().partition("=")[2])
+        yield
+        model.kill()
 
-    assert links
-    assert [(page, to) for page, to in links if not (page.parent / to).exists()] == []
+
+@pytest.mark.parametrize("title", re.findall(r"\n### (.+)", README.partition("\n## Everyday use\n")[0]))
+def test_a_walkthrough_shows_what_the_readme_says(walkthrough, title):
+    steps = blocks(section(title), "sh", "console")
+
+    assert {language for language, _ in steps} == {"sh", "console"}
+    for language, code in steps:
+        if language == "sh":
+            assert on_a_terminal(code) == ""
+        else:
+            check_console(code)
+
+
+def anchors(page):
+    titles = re.findall(r"(?m)^#+ (.+)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_the_manual_links_to_files_and_headings_that_exist():
+    broken = []
+    for page in PAGES:
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([\w-]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page, path, anchor))
+
+    assert broken == []
+
+
+def plain_signature(function):
+    """A function's parameters with their defaults, without `self` and annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare)).replace("'", '"')
+
+
+def test_the_manual_s_signatures_are_those_of_the_code():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    code = "".join(code for _, code in blocks(text, "signature"))
+    shown = dict(re.findall(r"(?m)^([\w.]+)(\(.*\))$", re.sub(r"\n +", " ", code)))
+
+    assert "AgentRunner" in shown
+    assert shown == {name: plain_signature(eval(name, vars(prometheus))) for name in shown}
+
+
+def test_the_manual_has_a_row_for_each_event_with_its_fields(tree):
+    (declared,) = (each.value for each in tree.body if bound_by(each) == {"_EVENT_TYPES"})
+    page = (REPO / "docs" / "library.md").read_text(encoding="utf-8")
+    rows = dict(re.findall(r"(?m)^\| `(\w+)` \|(.*)", page.partition("\n## Events\n")[2]))
+
+    for kind, fields in ast.literal_eval(declared).items():
+        assert fields <= set(re.findall(r"`(\w+)`", rows[kind])), kind
+
+
+def is_flag(node):
+    return isinstance(node, ast.Constant) and re.fullmatch(r"--[a-z-]+", str(node.value))
+
+
+def test_the_manual_names_every_flag(tree):
+    flags = {key.value for node in ast.walk(tree) if isinstance(node, ast.Dict) for key in node.keys if is_flag(key)}
+    page = (REPO / "docs" / "cli.md").read_text(encoding="utf-8")
+
+    assert "--until" in flags
+    assert flags - set(re.findall(r"--[a-z-]+", page)) == set()
 
 
 def test_ci_runs_the_readme_s_test_command_as_it_stands():
