@@ -2758,6 +2758,17 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+def _file_limit() -> int:
+    """How many files and sockets this process may have open."""
+    with suppress(ImportError):
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit != resource.RLIM_INFINITY:
+            return limit
+    return sys.maxsize
+
+
 def _origin(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower()
@@ -2852,6 +2863,7 @@ class _Route:
         self.host = host
         self.connect = connect
         self.idle: list[HTTPConnection] = []
+        self.max_idle = _file_limit() // 16
         self.proxy = None if connect else _proxy_for(scheme, host)
 
     def close(self) -> None:
@@ -2952,7 +2964,7 @@ class _Transfer:
         if response is not None:
             response.close()
             reusable = reusable and not (response.will_close or response.length)
-        if self.connection and reusable:
+        if self.connection and reusable and len(self.route.idle) < self.route.max_idle:
             self.route.idle.append(self.connection)
         elif self.connection:
             self.connection.close()
@@ -3552,12 +3564,16 @@ class _Gate:
             self._paused_until = max(self._paused_until, now + pause)
 
     def probe(
-        self, asker: object, send: Callable[[], _Failure | None], since: float
+        self, asker: object, send: Callable[[], _Failure | None], max_age: float
     ) -> _Failure | None:
-        """The outcome of `send`, or of one that a like `asker` has begun `since` that time."""
+        """The outcome of `send`, or of one that a like `asker` has begun while we waited.
+
+        A failure may also be `max_age` seconds old. An old success would prove nothing.
+        """
+        asked = time.monotonic()
         with self._probing:
             began, last_asker, outcome = self._last_probe
-            if began < since or asker != last_asker:
+            if began < asked - (max_age if outcome else 0) or asker != last_asker:
                 began = time.monotonic()
                 outcome = send()
                 self._last_probe = (began, asker, outcome)
@@ -3570,13 +3586,7 @@ _gates: dict[str, _Gate] = {}  # by base URL
 @functools.cache
 def _open_requests() -> _Line:
     """Keeps the requests to models, each with a socket, within this process's limit on files."""
-    with suppress(ImportError):
-        import resource
-
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if limit != resource.RLIM_INFINITY:
-            return _Line(limit * 3 // 4)
-    return _Line(sys.maxsize)
+    return _Line(_file_limit() * 5 // 8)
 
 
 _after_fork(_gates.clear)
@@ -4847,11 +4857,14 @@ class OpenAIModel:
         reason = _brief(failure.message, 200)
         # It is the request's own fault if a probe passes, before and after its last try.
         may_be_the_servers = failure.is_outage or self._cure(failure)
-        is_due = _on_trouble.get() and may_be_the_servers and (earlier or wait is None)
+        is_serious = earlier or wait is None or wait > 10
+        is_due = _on_trouble.get() and may_be_the_servers and is_serious
         if is_due and self._probe(max_age=0 if failure.is_outage else 1):
             on_retry(reason, 0)
             self._report_trouble(failure)
             return 0
+        if wait is None and is_due and earlier < self.max_retries and not failure.is_outage:
+            wait = 0  # The key or the credit may have been mended just before the probe.
         if wait is None:
             raise self._error(failure)
         on_retry(reason, round(wait, 2))
@@ -4877,7 +4890,7 @@ class OpenAIModel:
                 self._probe_timeout *= 2  # It may only be slow.
             return failure
 
-        failure = self._gate.probe((self.name, self._headers), send, time.monotonic() - max_age)
+        failure = self._gate.probe((self.name, self._headers), send, max_age)
         if failure and (failure.is_outage or self._cure(failure)):
             return self._error(failure)
         return None
@@ -6406,6 +6419,10 @@ class _RunStore:
         """A run's status. One that is stored as running, and has no owner, was interrupted."""
         return self._with_true_status(self._row(run_id)).status
 
+    def awaiting(self, run_id: str) -> AbstractContextManager[None]:
+        """Keep a run from being pruned before the one who waits for it has read its end."""
+        return self.owning(f"awaited {run_id}")
+
     def has_owner(self, name: str) -> bool:
         """Whether a live process owns the run, the session or the queue of this name."""
         try:
@@ -6781,7 +6798,8 @@ class _RunStore:
             for start in range(0, len(old), 8):  # A large transaction would need free space.
                 with self._db.transaction():
                     for run_id in old[start : start + 8]:
-                        if not self._is_live(run_id, cutoff):
+                        is_awaited = self.has_owner(f"awaited {run_id}")
+                        if not (is_awaited or self._is_live(run_id, cutoff)):
                             self._delete(run_id)
                             deleted += 1
             self._delete_unused_texts()
@@ -9989,13 +10007,18 @@ def _indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def _find_exactly(text: str, old: str) -> Iterator[tuple[int, int]]:
-    """Where `old` stands, with either kind of line end. The places may overlap."""
-    pattern = re.compile(r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, old.split("\n"))))
-    match = pattern.search(text)
+def _overlapping_matches(pattern: str, text: str) -> Iterator[re.Match[str]]:
+    search = re.compile(pattern).search
+    match = search(text)
     while match:
-        yield match.span()
-        match = pattern.search(text, match.start() + 1)
+        yield match
+        match = search(text, match.start() + 1)
+
+
+def _find_exactly(text: str, old: str) -> Iterator[tuple[int, int]]:
+    """Where `old` stands, with either kind of line end."""
+    pattern = r"(?:\r\n|(?<!\r)\n)".join(map(re.escape, old.split("\n")))
+    return (match.span() for match in _overlapping_matches(pattern, text))
 
 
 def _find_loosely(text: str, old: str) -> Iterator[tuple[int, int]]:
@@ -10006,7 +10029,9 @@ def _find_loosely(text: str, old: str) -> Iterator[tuple[int, int]]:
         (r"[ \t]*" if index and line.strip() else "") + _loose_pattern(line)
         for index, line in enumerate(lines)
     )
-    for match in re.finditer(pattern, text) if lines[0].strip() else ():
+    if lines[-1].strip() and lines[-1][-1].isspace():
+        pattern += r"(?!\S)"  # The blank at its end says that a word ends there.
+    for match in _overlapping_matches(pattern, text) if lines[0].strip() else ():
         line_start = text.rfind("\n", 0, match.start()) + 1
         starts_a_line = not text[line_start : match.start()].strip(f" \t{_BOM}")
         if not starts_a_line and _indent_of(old):
@@ -10030,7 +10055,16 @@ def _indent_map(given: list[str], found: list[str]) -> dict[str, str] | None:
     return dict(levels)
 
 
-def _reindenter(indents: dict[str, str], new: str, uses_tabs: bool) -> Callable[[str], str]:
+def _indent_unit(text: str) -> str:
+    """One step of a file's indentation, or nothing if it has none."""
+    if text.count("\n\t") > text.count("\n  "):
+        return "\t"
+    widths = map(len, re.findall(r"(?m)^ *(?=\S)", text[:100_000]))
+    steps = Counter(b - a for a, b in itertools.pairwise(widths) if b - a > 1)
+    return " " * max(steps, key=steps.__getitem__, default=0)
+
+
+def _reindenter(indents: dict[str, str], new: str, file_unit: str) -> Callable[[str], str]:
     """A function that gives a new line the indentation that the file would have for it."""
 
     def width(indent: str) -> int:
@@ -10039,8 +10073,9 @@ def _reindenter(indents: dict[str, str], new: str, uses_tabs: bool) -> Callable[
     levels = [(width(given), found) for given, found in indents.items()]
     widths = sorted({width(_indent_of(line)) for line in new.split("\n") if line.strip()})
     step = min((b - a for a, b in itertools.pairwise(widths) if b - a > 1), default=4)
-    unit = "\t" if uses_tabs else " " * step
-    if len(levels) > 1 and not uses_tabs:  # The file's steps may be of another size.
+    is_alignment = step not in (2, 4) and file_unit != "\t"
+    unit = file_unit if file_unit and not is_alignment else " " * step
+    if len(levels) > 1 and file_unit != "\t":  # The file's steps may be of another size.
         (given_a, found_a), (given_b, found_b) = levels[:2]
         unit = " " * (step * (width(found_b) - width(found_a)) // max(given_b - given_a, 1))
 
@@ -10057,7 +10092,7 @@ def _reindenter(indents: dict[str, str], new: str, uses_tabs: bool) -> Callable[
     return reindent
 
 
-def _refitted(found: str, old: str, new: str, uses_tabs: bool) -> str:
+def _refitted(found: str, old: str, new: str, file_unit: str, line_end: str) -> str:
     """`new`, as it should replace the text that was `found` for `old`.
 
     What the edit leaves as it was keeps the file's own bytes.
@@ -10065,38 +10100,40 @@ def _refitted(found: str, old: str, new: str, uses_tabs: bool) -> str:
     import difflib
 
     found_lines = found.replace("\r\n", "\n").split("\n")
+    found_ends = [*re.findall(r"\r?\n", found), line_end]
     old_lines = old.split("\n")
     lines = new.split("\n")
+    ends = [line_end] * len(lines)
     indents = _indent_map(old_lines, found_lines) or {}
-    reindent = _reindenter(indents, new, uses_tabs)
-    result = list(map(reindent, lines))
+    result = list(map(_reindenter(indents, new, file_unit), lines))
     if _indent_of(old) not in indents and not _indent_of(new):
         result[0] = _indent_of(found) + lines[0]
-    for tag, start, end, new_start, new_end in difflib.SequenceMatcher(
-        None, old_lines, lines
-    ).get_opcodes():
+    changes = difflib.SequenceMatcher(None, old_lines, lines).get_opcodes()
+    for tag, start, end, new_start, new_end in changes:
         for index, new_index in zip(range(start, end), range(new_start, new_end), strict=False):
-            if tag == "equal":
-                result[new_index] = found_lines[index]
-            else:
-                result[new_index] = _with_typography(
-                    result[new_index], old_lines[index], found_lines[index]
-                )
-    return "\n".join(result)
+            line = found_lines[index]
+            if tag != "equal":
+                line = _with_typography(result[new_index], old_lines[index], line)
+            result[new_index] = line
+            ends[new_index] = found_ends[index]
+    ends[-1] = ""
+    return "".join(map(operator.add, result, ends))
 
 
 def _with_typography(line: str, old: str, found: str) -> str:
-    """A changed line, with the file's own characters at the ends that it shares with `old`."""
-    text = line.lstrip(" \t")
-    old = old.strip()
-    found = found.strip()
-    if len(old) != len(found):
+    """A changed line, with the file's own blanks, quotes and dashes where it keeps `old`'s."""
+    import difflib
+
+    split = re.compile(rf"{_BLANK}+|\w+|.").findall
+    old_parts = split(old.strip())
+    found_parts = split(found.strip())
+    if old_parts == found_parts or len(old_parts) != len(found_parts):
         return line
-    head = _shared_start(text, old)
-    tail = _shared_start(text[head:][::-1], old[head:][::-1])
-    return (
-        _indent_of(line) + found[:head] + text[head : len(text) - tail] + found[len(found) - tail :]
-    )
+    parts = split(line.lstrip(" \t"))
+    kept = difflib.SequenceMatcher(None, old_parts, list(parts)).get_matching_blocks()
+    for old_start, start, length in kept:
+        parts[start : start + length] = found_parts[old_start : old_start + length]
+    return _indent_of(line) + "".join(parts)
 
 
 def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
@@ -10107,6 +10144,9 @@ def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
         raise ToolError("old is empty. Give the text to replace, or use write_file.")
     _check_no_stand_ins(path, old if old in text else "", new)
     places = list(_find_exactly(text, old))
+    if not places and old.endswith("\n") and not text.endswith("\n"):
+        text, numbers = _apply_edit(f"{text}\n", edit, path)  # The last line lacks its end.
+        return text.removesuffix("\n").removesuffix("\r"), numbers
     # A match that begins within a line's indentation would misplace the lines that follow it.
     is_exact = bool(places) and not (
         len(places) == 1
@@ -10118,11 +10158,12 @@ def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
         while old.startswith("\n") and new.startswith("\n"):
             old = old[1:]
             new = new[1:]
-        old = old.rstrip(" \t")
-        loose = list(_find_loosely(text, old.lstrip("\n")))
-        old = old.lstrip("\n") if loose else old
+        if loose := list(_find_loosely(text, old.lstrip("\n"))):
+            if old.endswith((" ", "\t")):  # The file's own blanks stay after the match.
+                new = new.rstrip(" \t")
+            old = old.lstrip("\n").rstrip(" \t")
+            places = loose
         is_exact = not loose
-        places = loose or places
     if not places:
         raise ToolError(f"old was not found in {path}. {_first_difference(text, old)}")
     if len(places) > 1 and not edit.replace_all:
@@ -10131,16 +10172,19 @@ def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
             f"old occurs {len(places)} times in {path}, first at lines {first} and {second}. "
             "Add the lines around it, so that it is unique, or set replace_all."
         )
-    uses_tabs = text.count("\n\t") > text.count("\n  ")
-    line_end = re.compile(r"\r?\n")
+    unit = "" if is_exact else _indent_unit(text)
+    find_line_end = re.compile(r"\r?\n").search
     pieces = []
     numbers = [1]
     previous = position = 0
     for start, end in places:
         if start >= position:
-            replacement = new if is_exact else _refitted(text[start:end], old, new, uses_tabs)
-            usual = "\n" in replacement and (line_end.search(text, start) or line_end.search(text))
-            pieces += [text[position:start], replacement.replace("\n", usual[0] if usual else "\n")]
+            usual = "\n" in new and (find_line_end(text, start) or find_line_end(text))
+            line_end = usual[0] if usual else "\n"
+            replacement = new.replace("\n", line_end)
+            if not is_exact:
+                replacement = _refitted(text[start:end], old, new, unit, line_end)
+            pieces += [text[position:start], replacement]
             numbers.append(numbers[-1] + text.count("\n", previous, start))
             previous = start
             position = end
@@ -10161,6 +10205,8 @@ def _edited(
         wanted.insert(0, _Edit(old, new, replace_all))
     elif old or not wanted:
         raise ToolError("give both old and new, or edits.")
+    elif replace_all:
+        wanted = [replace(edit, replace_all=True) for edit in wanted]
     lines = []
     for number, edit in enumerate(wanted, 1):
         try:
@@ -10201,10 +10247,14 @@ def _first_difference(text: str, old: str) -> str:
     for start, _ in votes.most_common(1):
         for number, given in enumerate(wanted, max(start, 0)):
             found = lines[number] if number < len(lines) else ""
-            if not re.fullmatch(_loose_pattern(given), found.strip()):
-                shown = _secrets.mask_result(found)[:300]
+            before = ".*" if given is wanted[0] else ""  # It may start and end within a line.
+            after = ".*" if given is wanted[-1] else ""
+            if not re.fullmatch(before + _loose_pattern(given) + after, found.strip()):
+                found = _secrets.mask_result(found)
+                skipped = max(_shared_start(found, given) - 150, 0)
+                found, given = (line[skipped : skipped + 300] for line in (found, given))
                 place = f"The first difference is at line {number + 1}"
-                return f"{place}, which is {shown!r}, not {given[:300]!r}."
+                return f"{place}, which is {found!r}, not {given!r}."
         return f"The lines from line {start + 1} are indented in another way. Read them."
     return "Read the file, and copy the text exactly."
 
@@ -10595,7 +10645,8 @@ class _ShellTools:
 _REFUSAL = (
     r"(?im)(: |\] |\()(permission denied|operation not permitted|read-only file system"
     r"|device or resource busy|network is unreachable|connection refused|invalid cross-device)"
-    r"|could not resolve|failure in name resolution|failed to connect|EROFS|EACCES|EAI_AGAIN"
+    r"|could not resolve|failure in name resolution|failed to connect"
+    r"|(?<![.\w])(EROFS|EACCES|EAI_AGAIN)"
 )
 
 
@@ -10830,6 +10881,7 @@ class _Skill(NamedTuple):
 
 def _front_matter(text: str) -> tuple[dict[str, str], str]:
     """The fields between the `---` lines that open a file, and the rest. It is lenient YAML."""
+    text = re.sub(r"\r\n?", "\n", text)
     parts = re.fullmatch(r"(?s)\s*---[ \t]*\n(.*?\n)---[ \t]*(?:\n|$)(.*)", text)
     if not parts:
         return {}, text
@@ -10840,6 +10892,8 @@ def _front_matter(text: str) -> tuple[dict[str, str], str]:
             value = (
                 quoted[2].replace('\\"', '"') if quoted[1] == '"' else quoted[2].replace("''", "'")
             )
+        elif name.lower() == "name":  # In a description, a # is more likely meant as text.
+            value = value.partition(" #")[0].strip("\"'")
         fields[name.lower()] = value
     return fields, parts[2].strip()
 
@@ -13154,6 +13208,7 @@ class _Jobs:
         self._workers = 0
         self._lock = threading.RLock()
         self._jobs: dict[str, _Job] = {}
+        self._damaged: set[str] = set()  # queued runs that can't be read
         self._ready: deque[_Job] = deque()
         self._sessions: dict[str, deque[_Job]] = {}  # Only the first job of each may run.
         self._holds: dict[str, _Hold] = {}  # by agent
@@ -13231,16 +13286,14 @@ class _Jobs:
         `listener` gets the events, and None now and then. If it raises, the caller has left, and a
         job that is not durable is cancelled.
         """
-        with job.listening() as inbox:
+        with job.listening() as inbox, self.store.awaiting(job.id):
             self.accept(job, task)
             try:
                 for event in itertools.chain([None], _events_in(inbox)):
                     listener(event)
-                    if self._why_held(job) or (event is None and self.journal_trouble):
+                    if self._why_held(job) or (event is None and self._is_hopeless(job)):
                         break
-                while (
-                    self.store.status(job.id) == "running" and job.is_over and not self.is_stopping
-                ):
+                while job.is_over and self._runs_elsewhere(job):
                     time.sleep(0.2)  # A `resume` has taken it.
                     listener(None)
             except Exception:
@@ -13248,7 +13301,7 @@ class _Jobs:
                     with suppress(PrometheusError):
                         self.cancel(job.id)
                 raise
-        run = self.with_reason(self.store.describe(job.id))
+            run = self.with_reason(self.store.describe(job.id))
         if run["status"] not in _UNFINISHED:
             return run
         if job.durable:
@@ -13259,6 +13312,15 @@ class _Jobs:
                 self.cancel(job.id)
             raise _Refusal(500, self.journal_trouble)
         return run
+
+    def _is_hopeless(self, job: _Job) -> bool:
+        """Whether a job will send no events: the journal fails, or someone else has ended it."""
+        if self.journal_trouble:
+            return True
+        return not job.scope and self.store.status(job.id) not in _UNFINISHED
+
+    def _runs_elsewhere(self, job: _Job) -> bool:
+        return self.store.status(job.id) == "running" and not self.is_stopping
 
     def follow(self, run_id: str, after: int) -> Iterator[Event | None]:
         """Any run's events past the `seq` given, until it stops, with None now and then."""
@@ -13325,8 +13387,11 @@ class _Jobs:
                 self.store.check_writable()
                 self.journal_trouble = None
             for server in self.store.queues():
-                if server == self._name or (takes_over and not self.store.has_owner(server)):
+                if server == self._name:
                     self._take_over(server)
+                elif takes_over:  # One server takes it all, so that a session stays in order.
+                    with suppress(_Busy), self.store.owning(server, patience=0):
+                        self._take_over(server)
         except JournalError as error:
             if not self.journal_trouble:
                 _log().warning("%s", error)
@@ -13334,11 +13399,18 @@ class _Jobs:
 
     def _take_over(self, server: str) -> None:
         for run_id in self.store.queue_of(server):
-            if run_id not in self._jobs:
+            if run_id in self._jobs or run_id in self._damaged:
+                continue
+            try:
                 with self._lock, suppress(_Busy):
                     is_wanted = run_id not in self._jobs and not self.is_stopping
                     if is_wanted and self.store.adopt(run_id, server, self._name):
                         self._enter_stored(run_id)
+            except JournalError as error:
+                if not error.is_damage:
+                    raise
+                _log().warning("run %s is left out: %s", run_id, error)
+                self._damaged.add(run_id)
 
     def stop(self, grace: float = 2.0) -> None:
         """Start nothing more, and interrupt what does not end soon. The next server goes on."""
@@ -14827,6 +14899,10 @@ def _listen(jobs: _Jobs, host: str, port: int, access: _Access) -> ThreadingHTTP
 
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _CONTROL_CHARACTERS = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_BLANK_GLYPHS = (  # Python takes these for printable, but they show nothing.
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
 
 
 def _printable(text: str) -> str:
@@ -14917,6 +14993,7 @@ def _spent(turns: int, usage: _Json, seconds: float | None) -> str:
 def _visible(text: str) -> str:
     """`text` with nothing in it invisible, and no run of blanks to push a part off the screen."""
     text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    text = re.sub(_BLANK_GLYPHS, lambda match: ascii(match[0])[1:-1], text)
     text = re.sub("[ \t]{40,}", lambda match: f"<{len(match[0])} spaces>", text)
     return re.sub(
         r"\n(?:[ \t]*\n){3,}", lambda m: f"\n<{m[0].count(chr(10)) - 1} empty lines>\n", text
@@ -14991,7 +15068,8 @@ def _full_entry(event: Event) -> tuple[str, str] | None:
 
 def _end_of_output(result: str) -> Iterator[tuple[str, str]]:
     """The last lines of a command's result. Its first line is the exit code."""
-    for line in result.rstrip().splitlines()[1:][-8:]:
+    lines = result.rstrip().splitlines()[1:]
+    for line in [line for line in lines if not line.startswith("[This ran with")][-8:]:
         yield f"  {line}", "dim"
 
 
@@ -15004,6 +15082,7 @@ class _StatusLine:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.detail = ""
+        self.is_mid_line = False  # The model's text has left the cursor within a line.
         self._activity: str | None = None
         self._since = 0.0
         self._is_drawn = False
@@ -15032,7 +15111,10 @@ class _StatusLine:
                     self._has_clock = False
                     return
                 seconds = time.monotonic() - self._since
-                if seconds > 0.4:
+                if self.is_mid_line and seconds > 2:  # The model is likely writing a call.
+                    sys.stderr.write("\n")
+                    self.is_mid_line = False
+                if seconds > 0.4 and not self.is_mid_line:
                     line = _fitted(f"… {self._activity} {seconds:.0f} s  {self.detail}".rstrip())
                     sys.stderr.write(f"\r\x1b[K{_paint(line, 'dim', sys.stderr)}")
                     sys.stderr.flush()
@@ -15049,7 +15131,6 @@ class _Terminal:
         self.shows_text = False  # The model's text goes to `out` as it is streamed.
         self.has_shown_reply = False
         self._has_check = False
-        self._is_mid_line = False
         self._status = _StatusLine()
         self._running: dict[tuple[str, str], str] = {}  # the calls under way, with their names
         self._plans: dict[str, list[_Step]] = {}
@@ -15081,23 +15162,25 @@ class _Terminal:
             elif event["type"] != "text":
                 self._show_step(event)
             elif self.shows_text and not event["depth"]:
-                self._status.set(None)
+                self._status.set("waiting for the model" if self.shows_progress else None)
                 self._status.clear()
                 _say(event["text"].removesuffix("\r"), stream=self.out, end="")
-                self._is_mid_line = not event["text"].endswith("\n")
+                self._status.is_mid_line = not event["text"].endswith("\n")
                 self.has_shown_reply = True
 
     def _show_step(self, event: Event) -> None:
         self._status.clear()
-        if self._is_mid_line:
+        if self._status.is_mid_line:
             _say("", stream=self.out)
-            self._is_mid_line = False
+            self._status.is_mid_line = False
         if _is_logged("INFO") and (entry := _full_entry(event)):
             _log().info("[%s] %s: %s", event.run_id, entry[0], _brief(entry[1], 600))
         if self.shows_progress:
             prefix = f"{'  ' * event.depth}{event.agent}: " if event.depth else ""
-            for text, colour in self._progress(event):
-                _say(_fitted(prefix + text.expandtabs(4)), colour)
+            has_failed = event.type == "check" or event.get("failed")
+            for number, (text, colour) in enumerate(self._progress(event)):
+                columns = 240 if has_failed and number else None  # The cause is worth a wrap.
+                _say(_fitted(prefix + text.expandtabs(4), columns), colour)
             self._status.set(self._activity_after(event))
         if event.type == "approval_needed":
             self._question = event
@@ -15189,7 +15272,7 @@ class _Terminal:
         while True:
             typed = _ask("Allow it? [y]es, [n]o (and why), [a]lways: ")
             answer = typed.lower()
-            if re.match(r"no?\b[\s,.:;!-]+\w", answer):
+            if re.match(r"(?!(y|yes|ok|okay|sure|always)\b)\S+[\s,.:;!-]+\w", answer):
                 raise ToolError(typed)
             if answer in ("a", "always"):
                 self._always_allowed.add(kind)
@@ -16221,6 +16304,7 @@ class _Chat:
         self.driver = driver
         self.store = cli.open_journal().store
         self.session = session or f"chat-{_new_id()[:6]}"
+        self.undone: set[str] = set()  # the runs that /undo has dealt with
         self.news = ""  # what the model must be told with the next message
 
     def talk(self, images: list[str]) -> int:
@@ -16238,7 +16322,7 @@ class _Chat:
                 if command := re.fullmatch(r"/([\w-]*)(?: .*)?", message):
                     self._obey(command[1].lower())
                 elif message:
-                    prompt = self.news + message
+                    prompt = message + self.news
                     self.news = ""
                     self.driver.start(prompt, images, self.session, chat=True)
                     images = []
@@ -16285,13 +16369,14 @@ class _Chat:
     def do_undo(self) -> None:
         """Put back the files of the latest turn that changed any."""
         for run_id in reversed(self.store.runs_of(self.session)):
-            report = self.store.undo(run_id)
+            report = {} if run_id in self.undone else self.store.undo(run_id)
+            self.undone.add(run_id)
             report = {path: outcome for path, outcome in report.items() if outcome != "as it was"}
             if report:
                 _print_undone(report, sys.stderr)
                 paths = [str(path) for path, outcome in report.items() if "left" not in outcome]
                 if paths:
-                    self.news += f"[I have undone your last changes to {', '.join(paths)}.]\n\n"
+                    self.news += f"\n\n[I have undone your last changes to {', '.join(paths)}.]"
                 return
         _say("There is nothing to undo. Only the changes of the file tools can be undone.")
 
@@ -16483,10 +16568,12 @@ def _table_row(run: _Json) -> list[str]:
 
 
 def _print_table(header: list[str], rows: list[list[str]], out: IO[str]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
+    """Print aligned columns, but for those that are empty in every row."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:]) or not rows]
+    widths = [max(map(len, column)) for column in columns]
+    for number, row in enumerate(zip(*columns, strict=True)):
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        _say(line, "bold" if row is header else "", out)
+        _say(_fitted(line) if out.isatty() else line, "" if number else "bold", out)
 
 
 @_command("show", "RUN", ["--json"])
