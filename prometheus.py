@@ -129,7 +129,7 @@ if TYPE_CHECKING:  # At run time, each costly module is imported by the function
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
     from urllib.request import OpenerDirector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "PrometheusError",
     "ConfigError",
@@ -2418,7 +2418,13 @@ class Tool:
             )
 
     def __call__(self, /, **arguments: Any) -> Any:
-        """Run the function, and await it if need be. A wrapper of the tool can call this."""
+        """Run the function for a wrapper of the tool. It is awaited, unless the wrapper can."""
+        if inspect.iscoroutinefunction(self.function):
+            import asyncio
+
+            with suppress(RuntimeError):  # There is no running loop.
+                asyncio.get_running_loop()
+                return self.function(**arguments)
         return _call_and_await(self.function, **arguments)
 
 
@@ -11083,7 +11089,7 @@ _IDENTITY = {"name": "prometheus", "version": __version__}
 _MCP_TIMEOUT = 120.0
 _MCP_PROBE_TIMEOUT = 5.0  # seconds for a question that a server may ignore
 _PROGRESS_CEILING = 30  # Reports of progress let a call take this many times its timeout.
-_MAX_INSTRUCTIONS = 20_000  # characters
+_MAX_SERVER_INSTRUCTIONS = 20_000  # characters
 _MAX_TOOL_LIST_PAGES = 1000
 _TOOL_LIST_LIFETIME = 300.0  # seconds; not every server can tell us of a change
 _SESSION_EXPIRED = "has forgotten the session."
@@ -11837,7 +11843,7 @@ class _MCPServer(_ToolServer):
         link = self._link
         if not (link and link.tools and link.instructions and isinstance(link.instructions, str)):
             return ""
-        text = _secrets.mask_result(link.instructions)[:_MAX_INSTRUCTIONS]
+        text = _secrets.mask_result(link.instructions)[:_MAX_SERVER_INSTRUCTIONS]
         return _fix_surrogates(f"The MCP server {self.name} says of its tools:\n{text}")
 
     def list_tools(self) -> list[_Json]:
@@ -13016,6 +13022,8 @@ def _relocated_options(stored: _Json, relocation: _Relocation, given: _Json) -> 
     """A run's stored options, in its project as it now is, with the `given` ones on top."""
     options = _Options(**{**stored, **given})
     options.params = {**stored["params"], **options.params}
+    if "model_name" in given and "model" not in given and options.model == "echo":
+        options.model = None
     options.project = str(relocation.new)
     if _MASK in _dumps([options.params, options.base_url]):
         raise ConfigError(
@@ -15403,14 +15411,18 @@ class _Template:
             raise ConfigError('the line needs a "prompt" with text in it.')
 
         def value_of(match: re.Match[str]) -> str:
-            if not match[1]:
-                return match[0][0]
+            if not match[1]:  # In an example of JSON, two closing braces are no escape.
+                return match[0][0] if "{{" in self.text else match[0]
             if _column_key(match[1]) not in values:
                 raise ConfigError(f"--template: {_unknown('key', match[1], record)}")
             value = record.get(match[1], values[_column_key(match[1])])
             return "" if value is None else _as_text(value)
 
         return re.sub(self.FIELD, value_of, self.text)
+
+
+_JSON_LINE = rb"""\{\s*(["'}]|\w+\s*:|$)"""  # It is meant as JSON, whether or not it is valid.
+_TABLE_HEADER = rb'(?i)(?=.*[,;\t])("?[\w -]+"?[,;\t])*"?prompt"?([,;\t]"?\w[\w -]*"?)*'
 
 
 def _numbered_lines(file: IO[bytes]) -> Iterator[Any]:
@@ -15425,6 +15437,8 @@ def _numbered_lines(file: IO[bytes]) -> Iterator[Any]:
                 raise ConfigError(
                     "the file must be UTF-8 text, a prompt a line (LF or CRLF), and no JSON array."
                 )
+            if number == 1 and re.fullmatch(_TABLE_HEADER, line[:1000]):
+                raise ConfigError("this is a table. Give it as a file that ends in .csv or .tsv.")
             if line:
                 yield number, line
         while is_pipe and not _is_readable(file, 0.05):
@@ -15444,9 +15458,10 @@ def _line_records(file: IO[bytes], is_json: bool) -> Iterator[Any]:
             continue
         number, line = item
         is_remark = re.match(rb"```[\w-]*$|~~~|#|//", line)
-        if not (is_decided or is_remark):
+        is_preamble = line.endswith(b":") and not remarks  # as in "Here is your data:"
+        if not (is_decided or is_remark or is_preamble):
             is_decided = True
-            is_json = line.startswith(b"{")
+            is_json = bool(re.match(_JSON_LINE, line))
             yield from () if is_json else remarks
         if not is_decided:
             remarks.append(_read_line(number, line, is_json=False))
@@ -15458,7 +15473,7 @@ def _line_records(file: IO[bytes], is_json: bool) -> Iterator[Any]:
 def _read_line(number: int, line: bytes, is_json: bool) -> _Record:
     try:
         text = line.decode().strip()
-        if text.startswith("{"):
+        if re.match(_JSON_LINE, line):
             return _Record(number, _loads(text))
         problem = "the line is no JSON object, in a file of JSON Lines. It was not sent."
         return _Record(number, ConfigError(problem) if is_json else text)
@@ -15499,7 +15514,7 @@ class _Table:
             raise ConfigError(f'{self.path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
         except csv.Error as error:
             raise ConfigError(
-                f"{self.path}, row {number + 1}: {error}. Check its quotes."
+                f"{self.path}, row {number + 1}: {_brief(str(error))}. Check its quotes."
             ) from None
 
     def _missing(self, header: list[str]) -> list[str]:
@@ -15514,14 +15529,17 @@ class _Table:
         headers = {mark: rows[0][1] for mark, rows in starts.items() if rows}
         widest_first = sorted(headers, key=lambda mark: -len(headers[mark]))
         for mark in widest_first:
-            if not self._missing(headers[mark]):
-                return mark if len(headers[mark]) > 1 else "\x1f"  # One column has no separator.
+            if len(headers[mark]) > 1 and not self._missing(headers[mark]):
+                return mark
+        is_one_column = any(not self._missing(header) for header in headers.values())
         for number, row in itertools.chain(*starts.values()):
-            if not self._missing(row):
+            if not self._missing(row) and (len(row) > 1 or not is_one_column):
                 raise ConfigError(
                     f"{self.path}: the header seems to be in row {number}. "
                     "Delete the title or the other rows above it."
                 )
+        if is_one_column:
+            return "\x1f"  # No text has this separator.
         header = headers[widest_first[0]]
         problem = _unknown("column", self._missing(header)[0], filter(None, map(str.strip, header)))
         cure = 'The first row must name the columns. To use others, give --template "... {column}".'
@@ -16412,6 +16430,8 @@ def _batch_command(cli: _Invocation) -> int:
     records, total = _batch_records(cli, args.words[-1], template)
     project = cli.project
     if not (agent or args.root):  # Records are other people's text, and could tell it to write.
+        if args.allow or args.yes:
+            _say("This batch has no tools. To give it the built-in ones, add --root DIR.", "yellow")
         without = list(_BUILT_IN_GROUPS)
         project = cli.stack.enter_context(_Project(replace(project.options, without=without)))
     runner, settings = project.choose(agent, cli.open_journal)
@@ -16449,7 +16469,8 @@ def _batch_records(
         file = sys.stdin.buffer if path == "-" else cli.stack.enter_context(Path(path).open("rb"))  # noqa: SIM115
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}. Check the path.") from None
-    is_json = suffix in (".jsonl", ".ndjson") or template.names != ["prompt"]
+    needs_keys = set(map(_column_key, template.names)) != {"prompt"}
+    is_json = suffix in (".jsonl", ".ndjson") or needs_keys
     total = None
     if sys.stderr.isatty() and file.seekable():
         start = file.tell()
