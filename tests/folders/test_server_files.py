@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from prometheus import ScriptedModel, ToolCall, load_agents
+from prometheus import ConfigError, ScriptedModel, ToolCall, load_agents
 from support import REPO, SCRIPT, calls, cli, write_agent
+from support.mcp_clients import HttpMock
 
 # An MCP server whose one tool tells how it was started.
 ANSWER = """
@@ -74,6 +75,11 @@ def result_of(tools, call="facts", project=".", **arguments):
     write_agent("A", tools=tools, project=project)
     with load_agents(project, model=ScriptedModel([ToolCall(call, arguments), "done"]))["A"] as runner:
         return runner.run("go").messages[-2].content
+
+
+def load_for(*tools):
+    write_agent("A", tools=tools)
+    return load_agents()["A"]
 
 
 def refusal(*tools):
@@ -250,6 +256,50 @@ def test_a_json_server_starts_in_the_project_with_its_variables_filled_in(monkey
     project = str(Path("app").resolve())
     filled = ["${UNSET}", "${UNSET}", "a b", f"{project}/x", str(Path.home()), "$SET"]
     assert facts == {"args": filled, "cwd": project, "mark": "<${UNSET}>"}
+
+
+@pytest.mark.parametrize("neighbour", [{}, {"$schema": "schema.json"}, {"inputs": []}], ids=str)
+def test_a_json_file_may_be_a_bare_map_of_servers(neighbour):
+    write("all.json", {**neighbour, "s": PROGRAM})
+
+    assert load_for("s").name == "A"
+
+
+@pytest.mark.parametrize("key", ["url", "serverUrl", "httpUrl"])
+def test_a_bare_map_may_give_an_address_under_any_hosts_key_and_with_variables(monkeypatch, key):
+    with HttpMock("json") as mock:
+        monkeypatch.setenv("ADDRESS", mock.url)
+        write("all.json", {"s": {key: "${ADDRESS}"}})
+
+        assert result_of(["s"], "echo") == "{}"
+
+
+def test_variables_in_keys_that_only_other_hosts_read_need_no_value():
+    others = {"description": "Costs ${PRICE}", "dev": {"watch": "${fileDirname}"}, "oauth": {"clientId": "${input:id}"}}
+    write("all.json", {"servers": {"s": {**PROGRAM, **others}}})
+
+    assert load_for("s").name == "A"
+
+
+@pytest.mark.parametrize("name", ["github_token", "api-key", "my.Key", "1password"])
+def test_the_advice_for_an_input_is_a_line_that_a_shell_takes_and_that_works(monkeypatch, name):
+    with HttpMock("json") as mock:
+        entry = {"type": "http", "url": mock.url, "headers": {"X-Mark": f"<${{input:{name}}}>"}}
+        write("mcp.json", {"inputs": [{"id": name, "type": "promptString"}], "servers": {"s": entry}})
+        with pytest.raises(ConfigError) as caught:
+            load_for("s")
+
+        monkeypatch.setenv(re.search(r"export ([A-Za-z_]\w*)=", str(caught.value))[1], "given")
+
+        with load_agents(model=ScriptedModel(["done"]))["A"] as runner:
+            runner.run("go")
+    assert mock.requests[0].headers["X-Mark"] == "<given>"
+
+
+def test_a_variable_that_is_null_is_not_set():
+    write("all.json", {"servers": {"s": {**PROGRAM, "env": {"MARK": None}}}})
+
+    assert json.loads(result_of(["s"]))["mark"] is None
 
 
 def test_a_json_server_wins_over_a_built_in():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from places import MCP1, NODE, NPM_BIN, VENV
 
-from prometheus import MCPServerSse, MCPServerStdio, MCPServerStreamableHttp, ToolCall
+from prometheus import AgentRunner, MCPServerSse, MCPServerStdio, MCPServerStreamableHttp, ScriptedModel, ToolCall
 from support import until
 from support.mcp_clients import call, offered, results
 
@@ -24,8 +24,8 @@ ON_LOOPBACK = (
 EVERYTHING = [NODE / "node", "--import", ON_LOOPBACK, NPM_BIN / "mcp-server-everything"]
 
 
-def program(command, *args):
-    return MCPServerStdio({"command": command, "args": args, "env": ENV})
+def program(command, *args, **options):
+    return MCPServerStdio({"command": command, "args": args, "env": ENV}, **options)
 
 
 def free_port():
@@ -49,14 +49,17 @@ def listening(argv, port):
 
 
 @contextlib.contextmanager
-def started(argv):
+def started(argv, **options):
     """A client of the server whose last argument is its transport."""
     if argv[-1] == "stdio":
-        with program(*argv) as server:
+        with program(*argv, **options) as server:
             yield server
     else:
         kind, path = (MCPServerSse, "sse") if argv[-1] == "sse" else (MCPServerStreamableHttp, "mcp")
-        with listening(argv, port := free_port()), kind({"url": f"http://127.0.0.1:{port}/{path}"}) as server:
+        with (
+            listening(argv, port := free_port()),
+            kind({"url": f"http://127.0.0.1:{port}/{path}"}, **options) as server,
+        ):
             yield server
 
 
@@ -106,7 +109,7 @@ def test_the_filesystem_server_writes_and_reads_megabytes_within_its_folder(tmp_
         assert call(server, "read_text_file", path=str(tmp_path / "outside.txt")).startswith("error:")
 
 
-def test_an_image_from_the_filesystem_server_is_described_and_not_shown(tmp_path):
+def test_a_file_that_is_only_named_like_an_image_is_described_and_not_shown(tmp_path):
     Path("a.png").write_bytes(bytes(30_000))
     with program(NPM_BIN / "mcp-server-filesystem", tmp_path) as server:
         said = call(server, "read_media_file", path=str(tmp_path / "a.png"))
@@ -124,6 +127,20 @@ def test_everything_gives_each_kind_of_content(everything):
     assert "image/png" in call(everything, "get-tiny-image")
     assert "demo://" in call(everything, "get-resource-links", count=2)
     assert "demo://" in call(everything, "get-resource-reference", resourceType="Blob", resourceId=1)
+
+
+def test_everythings_instructions_and_picture_reach_the_model(everything):
+    model = ScriptedModel([ToolCall("get-tiny-image", {}), "done"])
+    AgentRunner(model, tools=[everything]).run("go")
+    system, *_, pictures = model.requests[1].messages
+    assert "Everything" in system.content
+    assert pictures.images[0].startswith("data:image/png;base64,iVBOR")
+
+
+@pytest.mark.parametrize("transport", ["stdio", "streamableHttp", "sse"])
+def test_everythings_progress_keeps_a_call_alive_past_its_timeout(transport):
+    with started([*EVERYTHING, transport], client_session_timeout_seconds=4) as server:
+        assert "completed" in call(server, "trigger-long-running-operation", duration=5, steps=20)
 
 
 def test_everything_reports_wrong_arguments(everything):

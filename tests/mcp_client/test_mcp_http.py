@@ -58,6 +58,43 @@ def test_any_other_answer_to_the_probe_means_the_legacy_era(status, body):
         assert call(server, "echo") == "{}"
 
 
+GATEWAYS = {
+    "401": lambda h: h.whole(401),
+    "403": lambda h: h.whole(403, "<html>Blocked</html>"),
+    "hang-up": lambda h: h.cut(),
+    "silence": lambda h: h.rfile.read(1) or True,
+}
+
+
+@pytest.mark.parametrize("gateway", GATEWAYS)
+def test_a_gateway_that_refuses_or_ignores_the_probe_still_gets_initialize(gateway):
+    client = {"client_session_timeout_seconds": 0.6}
+    with connected("json", client, intercept=on("server/discover", GATEWAYS[gateway], 9)) as server:
+        assert call(server, "echo") == "{}"
+
+
+def test_the_old_transport_is_found_behind_a_gateway_that_refuses_the_probe():
+    with (
+        HttpMock("sse", intercept=on("server/discover", GATEWAYS["403"], 9)) as mock,
+        MCPServerStreamableHttp({"url": mock.url}) as server,
+    ):
+        assert call(server, "echo") == "{}"
+
+
+def test_behind_such_a_gateway_a_refused_greeting_is_reported_in_the_servers_words():
+    replies = {"initialize": refusal(-32603, "no licence")}
+    with (
+        connected("json", intercept=on("server/discover", GATEWAYS["403"], 9), replies=replies) as server,
+        pytest.raises(ToolError, match="no licence"),
+    ):
+        offered(server)
+
+
+def test_a_modern_server_that_misses_the_first_probe_is_still_found():
+    with connected("json-modern", intercept=on("server/discover", GATEWAYS["hang-up"])) as server:
+        assert call(server, "echo") == "{}"
+
+
 def test_a_probe_is_tried_again_with_a_version_that_the_server_names():
     refuse = on("server/discover", lambda h: h.whole(400, refusal(-32022, "No", supported=[MODERN])))
     with connected("json-modern", intercept=refuse) as server:
@@ -69,7 +106,7 @@ def test_a_probe_is_tried_again_with_a_version_that_the_server_names():
 def test_a_refused_login_says_so_and_points_to_the_headers(kind, status):
     with connected(kind, intercept=lambda h: h.whole(status)) as server, pytest.raises(ToolError) as caught:
         offered(server)
-    assert len(server.mock.requests) == 1
+    assert len(server.mock.seen("initialize")) <= 1
     assert str(status) in str(caught.value) and "headers" in str(caught.value)
 
 
@@ -113,7 +150,108 @@ def test_nothing_is_sent_to_another_origin_that_a_server_names(kind):
         assert other.requests == []
 
 
-@pytest.mark.parametrize(("status", "words"), [(404, "Not found"), (400, "No valid session ID provided")])
+@pytest.mark.parametrize("kind", ["json", "sse"])
+def test_a_refused_redirect_names_the_new_address(kind):
+    with HttpMock("json") as other:
+        with (
+            connected(kind, intercept=lambda h: h.whole(308, headers={"Location": other.url})) as server,
+            pytest.raises(ToolError, match=other.url),
+        ):
+            offered(server)
+        assert other.requests == []
+
+
+def test_a_server_on_loopback_is_not_sent_through_a_proxy(monkeypatch):
+    with HttpMock("json") as proxy, connected("json") as server:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert call(server, "echo") == "{}"
+    assert proxy.requests == []
+
+
+def test_any_other_server_is_sent_through_the_proxy(monkeypatch):
+    with HttpMock("json") as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        with MCPServerStreamableHttp({"url": "http://tools.invalid/mcp"}) as server:
+            assert call(server, "echo") == "{}"
+    assert {each.path for each in proxy.requests} == {"http://tools.invalid/mcp"}
+
+
+def sets_cookies(*cookies):
+    """An interceptor that adds these cookies to the first response, as a load balancer does."""
+
+    def intercept(handler):
+        if len(handler.server.requests) == 1:
+
+            def end_headers():
+                del handler.end_headers
+                for cookie in cookies:
+                    handler.send_header("Set-Cookie", cookie)
+                handler.end_headers()
+
+            handler.end_headers = end_headers
+
+    return intercept
+
+
+@pytest.mark.parametrize("kind", ["json", "stream-modern", "sse"])
+def test_cookies_go_back_with_every_later_request(kind):
+    with connected(kind, intercept=sets_cookies("node=7; Path=/; HttpOnly", "old=1; Max-Age=0")) as server:
+        call(server, "echo")
+    assert {each.headers["Cookie"] for each in server.mock.requests[1:]} == {"node=7"}
+
+
+def test_cookies_go_to_no_other_server():
+    with connected("json", intercept=sets_cookies("node=7; Path=/")) as one, connected("json") as other:
+        call(one, "echo")
+        call(other, "echo")
+    assert {each.headers["Cookie"] for each in other.mock.requests} == {None}
+
+
+@pytest.mark.parametrize("name", ["Cookie", "cookie"])
+def test_a_servers_cookies_join_the_users_own(name):
+    with connected("json", {"params": {"headers": {name: "me=1"}}}, intercept=sets_cookies("node=7")) as server:
+        call(server, "echo")
+    assert server.mock.seen("tools/call")[0].headers.get_all("Cookie") == ["me=1; node=7"]
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_call_that_is_always_refused_is_sent_only_twice(status):
+    with connected("json", intercept=on("tools/call", lambda h: h.whole(status, "Go away"), 9)) as server:
+        assert "Go away" in call(server, "echo")
+    assert len(server.mock.seen("tools/call")) == 2
+
+
+def test_wrong_arguments_with_status_400_are_not_taken_for_a_lost_session():
+    with connected(
+        "json", intercept=on("tools/call", lambda h: h.whole(400, refusal(-32602, "No such day")))
+    ) as server:
+        assert "No such day" in call(server, "echo")
+    assert len(logged("initialize")) == 1
+
+
+@pytest.mark.parametrize("status", [400, 401, 404])
+def test_a_call_that_was_taken_is_not_repeated_when_its_stream_cannot_be_resumed(status):
+    def intercept(handler):
+        if handler.method == "tools/call":
+            handler.begin_stream()
+            return handler.piece("id: 1\nretry: 1\ndata:\n\n") and handler.cut()
+        return handler.method == "GET" and handler.whole(status, "Unknown session")
+
+    with connected("stream", intercept=intercept) as server:
+        assert call(server, "echo", pay=100).startswith("error:")
+    assert len(server.mock.seen("tools/call")) == 1
+
+
+def test_a_forgotten_session_is_renewed_on_the_old_transport_too():
+    with connected("sse", intercept=on("tools/call", lambda h: h.whole(404, "Could not find session"))) as server:
+        assert call(server, "echo") == "{}"
+    assert (len(logged("initialize")), len(logged("tools/call"))) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [(404, "Not found"), (400, "No valid session ID provided"), (400, "Server not initialized"), (401, "Unauthorized")],
+)
 def test_a_forgotten_session_is_renewed_and_the_call_runs_once(status, words):
     with connected("json", intercept=on("tools/call", lambda h: h.whole(status, refusal(-32000, words)))) as server:
         assert call(server, "echo") == "{}"

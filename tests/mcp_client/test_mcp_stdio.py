@@ -114,6 +114,28 @@ def test_a_server_gets_a_minimal_environment_and_its_own(monkeypatch, tmp_path):
     assert Path(about["cwd"]) == tmp_path / "place"
 
 
+def test_a_server_gets_the_proxy_and_certificate_variables(monkeypatch):
+    proxies = dict.fromkeys(["HTTPS_PROXY", "http_proxy", "ALL_PROXY"], "http://proxy.invalid:3128")
+    certificates = dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"], "/company.pem")
+    variables = {**proxies, **certificates, "no_proxy": "inside.invalid"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with connected() as server:
+        assert variables.items() <= json.loads(call(server, "about"))["env"].items()
+
+
+def test_a_tilde_is_the_home_folder_in_the_command_its_arguments_and_its_cwd(monkeypatch, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "server").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (home / "server").chmod(0o755)
+    monkeypatch.setenv("HOME", str(home))
+    write_project({"command": "~/server", "args": [*stdio_params()["args"], "~/notes", "a~b"], "cwd": "~"})
+    with load_agents(model=ScriptedModel([ToolCall("about", {}), "done"]))["Worker"] as runner:
+        about = json.loads(runner.run("go").messages[-2].content)
+    assert about["argv"] == [f"{home}/notes", "a~b"]
+    assert Path(about["cwd"]) == home
+
+
 def test_variables_are_expanded_in_json_files(monkeypatch, tmp_path):
     monkeypatch.setenv("PROGRAM", sys.executable)
     monkeypatch.setenv("COLOUR", "${red}")

@@ -18,12 +18,14 @@ from email.utils import formatdate
 
 import pytest
 
-from prometheus import AgentRunner, ConfigError, Message, ModelError, OpenAIModel, ToolRegistry
+from prometheus import AgentRunner, ConfigError, Message, ModelError, OpenAIModel, ToolRegistry, _proxy_for
 from support import REPO, SCRIPT, Raw, calls, cli
 from support.wire_formats import play, refusal, responds, said
 
 KEY = "sk-test-4f9a1c77e2"
 CERTIFICATE = REPO / "tests/data/tls/loopback.pem"
+PROXIED_CERTIFICATE = REPO / "tests/models/proxied.pem"
+PROXIED = "model.invalid"  # Only a proxy of the tests is ever asked for it.
 GO = [Message("user", "go")]
 
 
@@ -202,16 +204,14 @@ def test_a_limit_that_only_speaks_of_quota_is_waited_out(serve):
     assert play().output == "done"
 
 
-def test_a_dead_server_or_proxy_is_named(serve, monkeypatch):
+def test_a_dead_server_or_proxy_is_named(monkeypatch):
     """Both at once, since each waits out its retries."""
-    behind = serve("done")
     with socket.socket() as server, socket.socket() as proxy, ThreadPoolExecutor() as pool:
         for unheard in (server, proxy):
             unheard.bind(("127.0.0.1", 0))
         dead_server, dead_proxy = (f"127.0.0.1:{each.getsockname()[1]}" for each in (server, proxy))
         monkeypatch.setenv("http_proxy", f"http://me:hunter2@{dead_proxy}")
-        monkeypatch.setenv("no_proxy", dead_server)
-        tries = [pool.submit(OpenAIModel("m", url).complete, GO) for url in (f"http://{dead_server}", behind.url)]
+        tries = [pool.submit(OpenAIModel("m", f"http://{host}").complete, GO) for host in (dead_server, PROXIED)]
         direct, proxied = (str(each.exception()) for each in tries)
 
     assert dead_server in direct
@@ -248,9 +248,14 @@ def test_a_redirect_within_the_origin_is_followed_but_not_for_ever(serve):
 
 
 @pytest.fixture
-def secure(serve):
+def certificate():
+    return CERTIFICATE
+
+
+@pytest.fixture
+def secure(serve, certificate):
     server, context = serve("done"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(CERTIFICATE)
+    context.load_cert_chain(certificate)
 
     def accept():
         connection, address = server.socket.accept()
@@ -261,9 +266,9 @@ def secure(serve):
 
 
 @pytest.fixture
-def trusting(monkeypatch):
+def trusting(monkeypatch, certificate):
     """A second copy of the module, since each reads its trust roots only once."""
-    monkeypatch.setenv("SSL_CERT_FILE", str(CERTIFICATE))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     spec = importlib.util.spec_from_file_location("trusting", SCRIPT)
     monkeypatch.setitem(sys.modules, "trusting", module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
@@ -300,39 +305,70 @@ def test_https_keeps_its_connection_and_checks_the_host_name(secure, trusting):
     assert secure.ports == secure.ports[:1] * 3
 
 
+@pytest.mark.parametrize("certificate", [PROXIED_CERTIFICATE], ids=[PROXIED])
 def test_https_is_tunnelled_through_a_proxy_that_never_sees_the_key(secure, trusting, monkeypatch):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
         proxy.daemon_threads, proxy.target, proxy.seen = True, secure.server_address, b""
         threading.Thread(target=proxy.handle_request, daemon=True).start()
         monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@127.0.0.1:{proxy.server_address[1]}")
-        runner = trusting.AgentRunner(trusting.OpenAIModel("m", secure.url, KEY), timeout=20)
+        runner = trusting.AgentRunner(trusting.OpenAIModel("m", f"https://{PROXIED}/v1", KEY), timeout=20)
 
         assert [runner.run("go").output for _ in range(2)] == ["done", "done"]
 
-    assert proxy.seen.startswith(b"CONNECT 127.0.0.1:%d " % secure.server_port)
+    assert proxy.seen.startswith(f"CONNECT {PROXIED}:443 ".encode())
     assert base64.b64encode(b"me:p@ss") in proxy.seen
     assert KEY.encode() not in proxy.seen
     assert "Proxy-Authorization" not in secure.headers[0]
 
 
-def test_http_goes_through_the_proxy_unless_exempt(serve, monkeypatch):
-    proxy, server = serve("proxied"), serve("direct")
+def test_http_goes_through_the_proxy(serve, monkeypatch):
+    proxy = serve("proxied")
     monkeypatch.setenv("HTTP_PROXY", f"me:pass@127.0.0.1:{proxy.server_port}")
 
-    assert OpenAIModel("m").complete(GO).content == "proxied"
-    assert proxy.paths == [f"{server.url}/chat/completions"]
-    assert proxy.headers[0]["Host"] == f"127.0.0.1:{server.server_port}"
+    assert OpenAIModel("m", f"http://{PROXIED}/v1").complete(GO).content == "proxied"
+    assert proxy.paths == [f"http://{PROXIED}/v1/chat/completions"]
+    assert proxy.headers[0]["Host"] == PROXIED
     assert proxy.headers[0]["Proxy-Authorization"] == "Basic " + base64.b64encode(b"me:pass").decode()
-    monkeypatch.setenv("NO_PROXY", "localhost,127.0.0.1")
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+def test_a_server_on_loopback_is_reached_directly_whatever_the_proxy(serve, monkeypatch, scheme):
+    proxy, _ = serve("proxied"), serve("direct")
+    monkeypatch.setenv("HTTP_PROXY", f"{scheme}://127.0.0.1:{proxy.server_port}")
+
     assert OpenAIModel("m").complete(GO).content == "direct"
 
 
-def test_a_socks_proxy_is_refused_by_name(serve, monkeypatch):
-    proxy, _ = serve("proxied"), serve("direct")
-    monkeypatch.setenv("HTTP_PROXY", f"socks5://127.0.0.1:{proxy.server_port}")
+# The next tests ask the function that decides, so that they connect to nothing.
 
-    with pytest.raises((ConfigError, ModelError), match="socks5"):
-        OpenAIModel("m").complete(GO)
+
+@pytest.mark.parametrize("host", ["localhost", "LocalHost:11434", "127.0.0.1", "127.8.9.10:80", "[::1]", "[::1]:8000"])
+def test_loopback_skips_the_proxy_in_any_spelling(monkeypatch, host):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid:3128")
+
+    assert _proxy_for("https", host) is None
+
+
+@pytest.mark.parametrize("host", ["localhost.invalid", "127.0.0.1.invalid", "notlocalhost:80"])
+def test_a_name_that_only_looks_like_loopback_gets_the_proxy(monkeypatch, host):
+    monkeypatch.setenv("HTTPS_PROXY", "http://proxy.invalid:3128")
+
+    assert _proxy_for("https", host).host == "proxy.invalid:3128"
+
+
+def test_no_proxy_exempts_the_hosts_that_it_names(monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "http://proxy.invalid:3128")
+    monkeypatch.setenv("NO_PROXY", f"first.invalid,{PROXIED}")
+
+    assert _proxy_for("http", f"{PROXIED}:8000") is None
+    assert _proxy_for("http", "other.invalid") is not None
+
+
+def test_a_socks_proxy_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", "socks5://proxy.invalid:1080")
+
+    with pytest.raises(ConfigError, match="socks5"):
+        _proxy_for("http", PROXIED)
 
 
 # -- The key
