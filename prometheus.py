@@ -5799,6 +5799,7 @@ _MIGRATIONS = [
     -- The server in whose queue a run is, until the run ends.
     ALTER TABLE runs ADD COLUMN server TEXT;
     CREATE INDEX queues ON runs (server) WHERE server IS NOT NULL;
+    CREATE INDEX statuses ON runs (status);
     UPDATE runs SET server = 'none' WHERE status IN ('queued', 'running', 'interrupted')
         AND (task LIKE '%"served":true%' OR task LIKE '%"durable":true%');
     -- The history that a run began with, as a key into texts. See `_SharedTexts`.
@@ -6285,15 +6286,13 @@ class _RunFilter(NamedTuple):
         conditions: dict[str, list[Any]] = {"1": []}
         if self.agent:
             conditions["agent = ? COLLATE NOCASE"] = [self.agent]
-        if self.status:  # A run that is stored as running may have been interrupted.
-            conditions["status IN (?, ?)"] = [
-                self.status,
-                self.status.replace("interrupted", "running"),
-            ]
+        if self.status == "interrupted":  # Such a run may still be stored as running.
+            conditions["status IN ('interrupted', 'running')"] = []
+        elif self.status:
+            conditions["status = ?"] = [self.status]
         if self.session:
-            conditions["number IN (SELECT number FROM runs WHERE session = ? OR id = ?)"] = [
-                self.session
-            ] * 2
+            in_session = "number IN (SELECT number FROM runs WHERE session = ? OR id = ?)"
+            conditions[in_session] = [self.session, self.session]
         if self.since:
             conditions["started >= ?"] = [self.since]
         if self.text:
@@ -13807,305 +13806,1292 @@ def _serve_stdio(jobs: _Jobs, stdin: IO[bytes], stdout: IO[bytes]) -> None:
 
 
 # == 21. Web page =================================================================================
-# One page, with its style and its script, on which to talk to agents, watch runs and approve calls.
-# It uses only the routes of the next section, and its policy lets nothing else load or run.
+# One page on which to talk to agents, watch runs and approve calls. It uses only the routes of the
+# next section, by relative URLs, and its policy lets nothing else load or run.
+#
+# In the script, all that the page knows is in `state`. Replies, events and the user's actions
+# change the state and call `redraw`. The `draw…` functions say what the screen should hold, and
+# `patch` makes it so. No text is ever parsed as HTML.
 
-_PAGE = r"""<!doctype html>
+_PAGE_BODY = """
+<header>
+  <h1>Prometheus</h1>
+  <button id="menu" aria-controls="side"></button>
+  <select id="agent" aria-label="Agent"></select>
+  <button id="new-chat">New chat</button>
+</header>
+<p id="problem" role="alert"></p>
+<form id="login" hidden>
+  <h2 id="login-title"></h2>
+  <p id="login-help"></p>
+  <input id="token" type="password" aria-label="Token" placeholder="Token" required>
+  <button class="primary">Enter</button>
+</form>
+<aside id="side">
+  <nav id="waiting" aria-label="Waiting for approval"></nav>
+  <form id="filters" role="search">
+    <input name="q" type="search" aria-label="Search" placeholder="Search prompts">
+    <select name="status" aria-label="Filter by status"></select>
+    <select name="agent" aria-label="Filter by agent"></select>
+  </form>
+  <nav id="list" aria-label="Conversations"></nav>
+</aside>
+<main id="main">
+  <div id="log" role="log" tabindex="0" aria-label="Conversation"></div>
+  <form id="composer">
+    <textarea id="prompt" rows="2" aria-label="Message"></textarea>
+    <button id="cancel" type="button" hidden>Cancel</button>
+    <button id="send" class="primary">Send</button>
+  </form>
+</main>
+"""
+
+_PAGE_STYLE = """
+:root {
+  color-scheme: light dark;
+  --back: light-dark(#fbfaf8, #191715);
+  --panel: light-dark(#f1eee9, #25221f);
+  --ink: light-dark(#221e1a, #eee8e1);
+  --dim: light-dark(#69615a, #a89e94);
+  --line: light-dark(#ddd6cd, #403a35);
+  --accent: light-dark(#b4430e, #f79052);
+  --good: light-dark(#24703c, #74c78e);
+  --bad: light-dark(#b3261e, #f4877f);
+  --wait: light-dark(#85600a, #e2bd5b);
+  --gutter: max(1rem, 50% - 24rem);
+}
+
+/* Elements */
+* { box-sizing: border-box; min-width: 0; }
+[hidden] { display: none !important; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
+:is(input, textarea, #log, .row):focus-visible { outline-offset: -2px; }
+::placeholder { color: var(--dim); }
+a { color: var(--accent); }
+p, pre, dd { margin: .6rem 0; white-space: pre-wrap; }
+pre, code, summary { font: 13px/1.5 ui-monospace, monospace; }
+pre, code { background: var(--panel); border-radius: .4rem; }
+pre { padding: .6rem .9rem; }
+code { padding: .1rem .3rem; }
+hr { border: 0; border-top: 1px solid var(--line); }
+button, select, textarea, input {
+  padding: .4rem .8rem;
+  border: 1px solid var(--line);
+  border-radius: .5rem;
+  background: var(--back);
+  color: inherit;
+  font: inherit;
+}
+button { flex: none; cursor: pointer; }
+button:disabled { opacity: .5; cursor: default; }
+.primary { border-color: var(--accent); background: var(--accent); color: var(--back); }
+small, summary, .note { color: var(--dim); font-size: 13px; }
+.good { color: var(--good); }
+.bad { color: var(--bad); }
+.wait { color: var(--wait); }
+
+/* Layout */
+body {
+  display: grid;
+  grid-template: auto auto 1fr / 20rem 1fr;
+  height: 100dvh;
+  margin: 0;
+  background: var(--back);
+  color: var(--ink);
+  font: 15px/1.5 system-ui, sans-serif;
+  overflow-wrap: anywhere;
+}
+header, #problem, #login { grid-column: 1 / -1; }
+header, #composer { display: flex; align-items: center; gap: .5rem; }
+header { padding: .6rem 1rem; border-bottom: 1px solid var(--line); }
+h1 { margin: 0 auto 0 0; color: var(--accent); font-size: 1.1rem; }
+aside, main { display: flex; flex-direction: column; grid-row: 3; min-height: 0; }
+aside { background: var(--panel); }
+#menu, #problem:empty, #waiting:empty { display: none; }
+#problem { margin: 0; padding: .4rem 1rem; background: var(--bad); color: var(--back); }
+#login { max-width: 34rem; margin: 12vh auto; padding: 1rem; }
+#token { margin-right: .3rem; }
+#log { flex: 1; padding: 1rem var(--gutter); overflow-y: auto; }
+#composer { padding: .7rem var(--gutter); border-top: 1px solid var(--line); }
+#prompt { flex: 1; max-height: 30dvh; resize: none; field-sizing: content; }
+
+/* The lists of conversations */
+nav { padding: .5rem; overflow-y: auto; }
+nav > p { margin: .2rem .7rem; }
+#list { flex: 1; }
+#waiting { flex: none; max-height: 35%; border-bottom: 1px solid var(--line); }
+#filters { display: grid; grid-template-columns: 1fr 1fr; gap: .4rem; padding: .7rem .7rem .2rem; }
+#filters input { grid-column: 1 / -1; }
+.row { display: block; padding: .4rem .7rem; color: inherit; text-decoration: none; }
+.row:hover, .row[aria-current=true] { border-radius: .5rem; background: var(--back); }
+.row[aria-current=true] { box-shadow: inset 3px 0 var(--accent); }
+.row > *, summary > span {
+  display: block;
+  overflow: hidden;
+  text-overflow: ellipsis;
+  white-space: nowrap;
+}
+
+/* A conversation */
+.user {
+  width: fit-content;
+  max-width: 85%;
+  margin: 1.2rem 0 .8rem auto;
+  padding: .6rem .9rem;
+  border-radius: .6rem;
+  background: var(--panel);
+}
+summary { display: flex; gap: .6rem; padding: .15rem 0; cursor: pointer; }
+summary > * { flex: none; }
+summary > span { flex: 1; }
+summary::after { content: "▸"; }
+[open] > summary::after { content: "▾"; }
+details pre { max-height: 20rem; overflow-y: auto; }
+.child, blockquote { margin: .5rem 0; padding-left: .9rem; border-left: 2px solid var(--line); }
+.card { margin: .6rem 0; padding: .7rem .9rem; border: 1px solid; border-radius: .6rem; }
+.approval { border-color: var(--accent); }
+.approval form { display: flex; flex-wrap: wrap; gap: .5rem; }
+.approval input { flex: 1 10rem; }
+.stopped { border-color: var(--bad); }
+.stopped p { margin: .3rem 0; }
+.diff > * { display: block; }
+.plan { padding: 0; list-style: none; }
+.working::before { content: "● "; animation: pulse 1s infinite alternate; }
+@keyframes pulse { to { opacity: .2; } }
+@media (prefers-reduced-motion) { .working::before { animation: none; } }
+
+/* Answers */
+.answer :is(h2, h3, h4, h5, h6) { margin: 1rem 0 .4rem; line-height: 1.3; }
+.answer :is(h4, h5, h6) { font-size: 1em; }
+.answer :is(ul, ol) { margin: .4rem 0; padding-left: 1.6rem; }
+.answer li > p { margin: .15rem 0; }
+.copy { padding: 0 .5rem; color: var(--dim); font-size: 12px; }
+.copy[data-copied]::after { content: " ✓"; color: var(--good); }
+.code { position: relative; }
+.code pre { padding-right: 4rem; }
+.code .copy { position: absolute; top: .5rem; right: .5rem; }
+.table { margin: .6rem 0; overflow-x: auto; overflow-wrap: normal; }
+table { border-collapse: collapse; }
+th, td { padding: .3rem .7rem; border: 1px solid var(--line); text-align: left; }
+th { background: var(--panel); }
+td.right, th.right { text-align: right; }
+td.center, th.center { text-align: center; }
+dl { margin: .6rem 0; }
+dt { color: var(--dim); font-size: 13px; }
+dd { margin: 0 0 .4rem; }
+dd dl { margin: 0; }
+dd > dl { padding-left: .9rem; }
+
+/* On a phone, the lists and the conversation take turns. */
+@media (max-width: 44rem) {
+  body { grid-template-columns: 1fr; font-size: 16px; }
+  h1, body:not(.browsing) aside, .browsing main { display: none; }
+  header, #composer { padding-inline: .6rem; }
+  button, select { padding-inline: .5rem; }
+  #menu { display: block; }
+  #agent { flex: 1; }
+  header:has(#menu[hidden]) h1 { display: block; }
+}
+"""
+
+_PAGE_SCRIPT = r"""
+"use strict";
+
+// -- State
+
+const PAGE_SIZE = 50;  // runs
+const POLL_INTERVAL = 2000;  // ms
+const APPROVAL_DELAY = 500;  // ms for which a new card takes no click meant for the one before
+const END_MARGIN = 8;  // px from its end within which the conversation follows what is new
+const MAX_STREAMS = 3;  // A browser opens only six connections to a server.
+const STATUSES = {
+  completed: "Completed",
+  needs_approval: "Needs approval",
+  running: "Running",
+  queued: "Queued",
+  failed: "Failed",
+  cancelled: "Cancelled",
+  interrupted: "Interrupted",
+  timeout: "Timed out",
+  max_turns: "Out of turns",
+  budget: "Over budget",
+  length: "Cut off",
+  refused: "Refused",
+  invalid_output: "Invalid answer",
+  check_failed: "Check failed",
+};
+
+const $ = id => document.getElementById(id);
+const saved = sessionStorage;  // the token, the chosen agent, and a draft for each conversation
+const isActive = status => status === "queued" || status === "running";
+const isOpen = status => isActive(status) || status === "needs_approval";
+const keyOf = summary => summary.session ?? summary.run_id;
+const linkTo = key => `#chat=${encodeURIComponent(key)}`;
+const draftName = chat => `draft ${chat.key ?? ""}`;
+
+const state = {
+  agents: null,  // null until the server has accepted the token
+  login: null,  // {title, help}, while the token is asked for
+  list: newList({}),
+  waiting: newList({status: "needs_approval"}),
+  chat: newChat(null),
+  problem: "",  // why the user's last action failed
+  trouble: "",  // why the last refresh failed
+  isBrowsing: false,  // A narrow window shows the lists, not the conversation.
+  isAtEnd: true,  // The conversation is scrolled to its end.
+  mustScroll: false,
+};
+
+// A reply goes into the list or chat that asked for it, so a late one can't change another.
+function newList(filters) {
+  return {filters, size: PAGE_SIZE, summaries: null, requests: 0, focused: null};
+}
+
+function newChat(key) {
+  return {key, agent: null, runs: [], isSending: false, streams: new AbortController()};
+}
+
+// A run has a `summary` from the list of runs. All the rest is built from its events.
+function newRun(summary) {
+  const run = {id: summary.run_id, summary, seq: 0, status: "queued", threads: new Map()};
+  run.root = threadOf(run, run.id);
+  return run;
+}
+
+// A thread holds the steps of a run's own agent, or those of one of its sub-agents.
+function threadOf(run, id) {
+  if (!run.threads.has(id)) {
+    const thread = {kind: "thread", steps: [], calls: new Map(), text: ""};
+    const parent = run.threads.get(id.replace(/\.\d+$/, ""));
+    parent?.steps.push(thread);
+    run.threads.set(id, thread);
+  }
+  return run.threads.get(id);
+}
+
+function statusOf(run) {
+  const wasKilled = run.summary.status === "interrupted" && isActive(run.status);
+  if (wasKilled) return "interrupted";  // No event says so.
+  return run.seq || isActive(run.summary.status) ? run.status : "loading";
+}
+
+function agentOf(chat) {
+  const named = name => state.agents?.find(agent => agent.name === name);
+  return named(chat.agent) ?? named(saved.agent) ?? state.agents?.[0];
+}
+
+// -- Events
+
+function addNote(thread, text) {
+  thread.steps.push({kind: "note", text});
+}
+
+function updateCall(thread, event, changes) {
+  if (!thread.calls.has(event.call_id)) {
+    const call = {kind: "call", id: event.call_id, arguments: {}, output: ""};
+    thread.calls.set(call.id, call);
+    thread.steps.push(call);
+  }
+  const call = thread.calls.get(event.call_id);
+  for (const field of ["name", "arguments", "diff"]) call[field] = event[field] ?? call[field];
+  return Object.assign(call, changes, {drawn: null});
+}
+
+// What each type of event does to its thread. Other types are ignored.
+const EVENTS = {
+  run_started(thread, event) {
+    thread.agent = event.agent;
+    thread.prompt = event.prompt;
+    thread.hasImages = event.images?.length > 0;
+  },
+  text(thread, event) {
+    thread.text += event.text;
+  },
+  retry(thread, event) {
+    addNote(thread, `Trying again: ${event.reason}`);
+  },
+  waiting(thread, event) {
+    thread.waitsFor = event.reason;
+  },
+  reply(thread, event) {
+    const output = event.message.content;
+    if (output) thread.steps.push({kind: "answer", output, isFinal: event.final});
+  },
+  answer(thread, event) {
+    // This is the verdict on the last reply, and takes its place.
+    thread.steps = thread.steps.filter(step => !step.isFinal);
+    if (!event.valid) return addNote(thread, `The answer was sent back: ${event.feedback}`);
+    let output = event.output;
+    if (Array.isArray(output?.plan) && output.plan.every(step => step?.step_name)) {
+      const {plan, ...rest} = output;
+      thread.steps = thread.steps.filter(step => step.kind !== "plan");
+      thread.steps.push({kind: "plan", plan});
+      output = rest;
+    }
+    if (!event.feedback) thread.steps.push({kind: "answer", output, isFinal: true});
+  },
+  approval_needed(thread, event) {
+    updateCall(thread, event, {stage: "asked", askedAt: performance.now(), isDecided: false});
+    setTimeout(redraw, APPROVAL_DELAY);
+  },
+  approval(thread, event) {
+    updateCall(thread, event, {stage: "decided", verdict: event.approved ? "approved" : "denied"});
+  },
+  tool_started(thread, event) {
+    updateCall(thread, event, {stage: "started", output: ""});
+  },
+  tool_output(thread, event) {
+    const call = updateCall(thread, event, {});
+    call.output = (call.output + event.text).slice(-2000);
+  },
+  tool_finished(thread, event) {
+    const {content: output, failed, seconds} = event;
+    updateCall(thread, event, {stage: "finished", output, failed, seconds});
+    thread.calls.delete(event.call_id);
+  },
+  check(thread, event) {
+    const {command, output, seconds} = event;
+    const call = {kind: "call", name: "check", arguments: {command}, stage: "finished"};
+    thread.steps.push({...call, output, seconds, failed: !event.passed});
+  },
+  context_trimmed(thread, event) {
+    const lost = event.user_messages_dropped ? " The model no longer sees the first messages." : "";
+    addNote(thread, `The context was full, and has been shortened.${lost}`);
+  },
+  run_finished(thread, event) {
+    thread.end = event;
+  },
+};
+
+function applyEvent(run, event) {
+  const thread = threadOf(run, event.run_id);
+  if (event.seq) {
+    run.seq = event.seq;
+    thread.text = "";  // Streamed text is now either in a reply, or withdrawn.
+    thread.end = null;
+  }
+  thread.waitsFor = null;
+  EVENTS[event.type]?.(thread, event);
+  run.status = statusAfter(run, event);
+  if (run.status === "needs_approval") state.mustScroll = true;
+}
+
+function statusAfter(run, event) {
+  if (event.type === "approval" && run.status === "needs_approval") return "queued";
+  if (event.run_id !== run.id) return run.status;
+  if (event.type === "run_finished") return event.stop_reason;
+  return event.type === "run_held" ? "queued" : "running";
+}
+
+// -- Talking to the server
+
+async function request(path, options = {}) {
+  const token = saved.token;
+  const headers = {...options.headers};
+  if (token) headers.Authorization = `Bearer ${token}`;
+  const response = await fetch(path, {...options, headers}).catch(() => {
+    throw new Error("The server can't be reached.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);  // A proxy's error is not JSON.
+  const message = sentence(body?.error?.message ?? `the server answered ${response.status}.`);
+  if (response.status === 401 && token === saved.token) {
+    const title = token ? "That token is wrong" : "This server needs its token";
+    const place = /It is in (.*)/.exec(message)?.[1];  // The rest is for those who write headers.
+    state.login = {title, help: place ? `The server's token is in ${place}` : message};
+  }
+  throw new Error(message);
+}
+
+async function get(path, query = {}) {
+  const response = await request(`${path}?${new URLSearchParams(query)}`);
+  return response.json();
+}
+
+async function post(path, body) {
+  const headers = {"Content-Type": "application/json"};
+  const response = await request(path, {method: "POST", headers, body: JSON.stringify(body)});
+  return response.json();
+}
+
+// JavaScript would round a long id, and an approval must show what the tool will get.
+function keepLongNumbers(key, value, context) {
+  const isRounded = Number.isInteger(value) && !Number.isSafeInteger(value);
+  return isRounded && context ? context.source : value;
+}
+
+async function* eventsOf(run, signal) {
+  const headers = {"Last-Event-ID": run.seq};
+  const response = await request(`runs/${run.id}/events`, {headers, signal});
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (true) {
+    const {value, done} = await reader.read();
+    if (done) return;
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line.startsWith("data: ")) yield JSON.parse(line.slice(6), keepLongNumbers);
+    }
+  }
+}
+
+async function follow(chat, run) {
+  const seqBefore = run.seq;
+  run.isFollowed = true;
+  run.isBehind = false;
+  for (const thread of run.threads.values()) thread.text = "";  // The server sends it again.
+  try {
+    for await (const event of eventsOf(run, chat.streams.signal)) {
+      if (event.error && !event.type) throw new Error(event.error.message);
+      applyEvent(run, event);
+      redraw();
+    }
+  } catch (error) {
+    run.isBehind = true;  // The next refresh takes it up.
+    run.lostBecause = error.message;
+    return redraw();
+  } finally {
+    run.isFollowed = false;
+  }
+  run.lostBecause = null;
+  if (run.seq > seqBefore && isOpen(run.summary.status)) refresh();
+  followRuns(chat);
+}
+
+// Fetch the events that are missing, newest run first. Of those in line, only the next has any.
+function followRuns(chat) {
+  if (chat !== state.chat || document.hidden) return;
+  const isInLine = run => run.summary.status === "queued";
+  const next = chat.runs.find(isInLine);
+  const room = MAX_STREAMS - chat.runs.filter(run => run.isFollowed).length;
+  const behind = chat.runs.filter(run => run.isBehind && !run.isFollowed);
+  const wanted = behind.filter(run => run === next || !isInLine(run));
+  for (const run of wanted.reverse().slice(0, room)) follow(chat, run);
+}
+
+function stopStreams(chat) {
+  chat.streams.abort();
+  chat.streams = new AbortController();
+}
+
+function mergeSummary(run, summary) {
+  const hasChanged = JSON.stringify(run.summary) !== JSON.stringify(summary);
+  run.isBehind ||= hasChanged || !run.seq || isActive(summary.status);
+  run.summary = summary;
+  return run;
+}
+
+async function refreshChat(chat) {
+  if (!chat.key) return;
+  const summaries = await get("runs", {brief: "", session: chat.key, limit: 10000});
+  const known = new Map(chat.runs.map(run => [run.id, run]));
+  const runs = summaries.reverse().map(summary => {
+    const run = known.get(summary.run_id) ?? newRun(summary);
+    known.delete(run.id);
+    return mergeSummary(run, summary);
+  });
+  chat.runs = [...runs, ...known.values()];  // Those left were sent while we asked.
+  chat.agent ??= summaries.at(-1)?.agent;
+  chat.isMissing = !chat.runs.length;
+  if (chat === state.chat && summaries.length && keyOf(summaries[0]) !== chat.key) {
+    location.replace(linkTo(keyOf(summaries[0])));  // The URL named one run of a conversation.
+  }
+  followRuns(chat);
+  redraw();
+}
+
+async function refreshList(list) {
+  const number = ++list.requests;
+  const summaries = await get("runs", {brief: "", limit: list.size, ...list.filters});
+  if (number === list.requests) list.summaries = summaries;
+  redraw();
+}
+
+async function refresh({isRoutine = false} = {}) {
+  if (state.login) return;
+  try {
+    state.agents ??= await get("agents");
+    const requests = [refreshList(state.waiting)];
+    if (!document.hidden) requests.push(refreshChat(state.chat));
+    // A search can read every prompt in the journal, so it is not repeated without a cause.
+    const canWait = isRoutine && (document.hidden || state.list.filters.q) && !state.trouble;
+    if (!canWait) requests.push(refreshList(state.list));
+    await Promise.all(requests);
+    state.trouble = "";
+  } catch (error) {
+    state.trouble = `${error.message} Trying again…`;
+  }
+  redraw();
+}
+
+async function keepRefreshing() {
+  await refresh({isRoutine: state.agents !== null});
+  setTimeout(keepRefreshing, POLL_INTERVAL);
+}
+
+// -- What the user does
+
+// Make an event handler that shows the failure of `work`.
+function action(work) {
+  return async event => {
+    event?.preventDefault();
+    state.problem = "";
+    redraw();
+    try {
+      await work(event);
+    } catch (error) {
+      state.problem = error.message;
+    }
+    redraw();
+  };
+}
+
+function openChat(key) {
+  stopStreams(state.chat);
+  state.chat = newChat(key);
+  state.problem = "";
+  state.mustScroll = true;
+  $("prompt").value = saved[draftName(state.chat)] ?? "";
+  showChat();
+}
+
+function showChat() {
+  state.isBrowsing = false;
+  draw();
+  if (!matchMedia("(pointer: coarse)").matches) $("prompt").focus();  // No keyboard pops up.
+}
+
+function startChat() {
+  if (state.chat.key) history.pushState(null, "", location.pathname);
+  openChat(null);
+}
+
+function chooseAgent() {
+  const draft = $("prompt").value;
+  saved.agent = $("agent").value;
+  startChat();
+  if (draft) setDraft(state.chat, draft);
+  $("agent").focus();
+}
+
+function setDraft(chat, text) {
+  if (chat === state.chat) $("prompt").value = text;
+  saved[draftName(chat)] = text;
+}
+
+function useToken(token) {
+  saved.token = token.trim().replace(/[^ -~]/g, "?");  // `fetch` refuses other characters.
+  state.login = null;
+  state.trouble = "";
+}
+
+function readAddress() {
+  const fields = new URLSearchParams(location.hash.slice(1));
+  const key = fields.get("chat") || null;
+  if (fields.has("token")) {
+    useToken(fields.get("token"));
+    history.replaceState(null, "", key ? linkTo(key) : location.pathname);
+  }
+  openChat(key);
+}
+
+async function logIn() {
+  useToken($("token").value);
+  $("token").value = "";
+  await refresh();
+  showChat();
+}
+
+// Post a message. `onAccepted` is called before a new conversation gets its key.
+async function send(chat, prompt, onAccepted) {
+  if (chat.isSending) return;
+  chat.isSending = true;
+  try {
+    if (!chat.agent) await refreshChat(chat);  // It is still loading.
+    if (chat.runs.some(run => statusOf(run) === "needs_approval")) {
+      throw new Error("A call is waiting. Approve it, deny it or cancel the run first.");
+    }
+    const agent = agentOf(chat).name;
+    const session = chat.key ?? `page-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
+    const job = await post(`${encodeURIComponent(agent)}/run`, {prompt, session});
+    onAccepted?.();
+    addSentRun(chat, {...job, session, prompt, status: "queued"});
+  } finally {
+    chat.isSending = false;
+  }
+  await refresh();
+}
+
+function addSentRun(chat, summary) {
+  if (!chat.runs.some(run => run.id === summary.run_id)) {
+    const run = newRun(summary);
+    run.root.prompt = summary.prompt;
+    chat.runs.push(run);
+  }
+  chat.key = summary.session;
+  chat.agent = summary.agent;
+  if (chat !== state.chat) return;
+  history.replaceState(null, "", linkTo(chat.key));
+  state.mustScroll = true;
+  redraw();
+}
+
+async function sendDraft() {
+  const chat = state.chat;
+  const prompt = $("prompt").value;
+  if (!prompt.trim()) return;
+  await send(chat, prompt, () => {
+    const draft = saved[draftName(chat)] ?? "";  // The user may have typed on.
+    setDraft(chat, draft.startsWith(prompt) ? draft.slice(prompt.length) : draft);
+  });
+}
+
+async function decide(run, call, verb, reason) {
+  if (call.isDecided) return;
+  call.isDecided = true;
+  showChat();
+  try {
+    await post(`runs/${run.id}/${verb}`, {call_id: call.id, reason: reason || undefined});
+  } catch (error) {
+    call.isDecided = false;
+    throw error;
+  } finally {
+    await refresh();
+  }
+}
+
+async function cancel() {
+  const run = state.chat.runs.find(run => isOpen(statusOf(run)));
+  showChat();
+  if (run) await post(`runs/${run.id}/cancel`, {});
+  await refresh();
+}
+
+async function copy(button, text) {
+  if (navigator.clipboard) {
+    await navigator.clipboard.writeText(text);
+  } else {  // A page that came over plain HTTP has only the old way.
+    document.addEventListener("copy", event => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    }, {once: true});
+    document.execCommand("copy");
+  }
+  button.dataset.copied = "";
+  setTimeout(() => delete button.dataset.copied, 1500);
+}
+
+async function applyFilters() {
+  const fields = [...new FormData($("filters"))].filter(([, value]) => value.trim());
+  const list = newList(Object.fromEntries(fields));
+  state.list = list;
+  await new Promise(resolve => setTimeout(resolve, 200));  // The user may still be typing.
+  if (list === state.list) await refreshList(list);
+}
+
+function loadMoreIfNeeded(list, element) {
+  const mayHaveMore = list.summaries?.length >= list.size;
+  if (!mayHaveMore || !element.clientHeight || distanceToEnd(element) > 300) return;
+  list.size += Math.max(PAGE_SIZE, Math.floor(list.size / 2));
+  refresh();
+}
+
+// A list is one stop for Tab, and these keys move within it.
+function moveInList(event) {
+  const rows = [...event.currentTarget.querySelectorAll(".row")];
+  const index = rows.indexOf(event.target);
+  const targets = {ArrowUp: index - 1, ArrowDown: index + 1, Home: 0, End: rows.length - 1};
+  if (!(event.key in targets)) return;
+  event.preventDefault();
+  rows[targets[event.key]]?.focus();
+}
+
+// -- Elements
+
+// Describe an element. `key` tells it from its siblings. Children that are falsy are left out.
+function h(tag, {key, ...attributes}, ...children) {
+  return {tag, key, attributes, children: children.flat(Infinity).filter(Boolean)};
+}
+
+// Give `parent` these children. Nodes are reused, and so keep their focus, selection and scroll.
+function patch(parent, ...children) {
+  const spare = new Map([...parent.childNodes].map(node => [node.identity, node]));
+  const nodes = children.flat(Infinity).filter(Boolean).map((child, index) => {
+    const identity = `${child.tag} ${child.key ?? index}`;
+    const node = spare.get(identity) ?? createNode(child, identity);
+    spare.delete(identity);
+    if (node.drawn !== child) updateNode(node, child);
+    return node;
+  });
+  for (const node of spare.values()) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function createNode(child, identity) {
+  const node = child.tag ? document.createElement(child.tag) : document.createTextNode("");
+  node.identity = identity;
+  return node;
+}
+
+function updateNode(node, child) {
+  const before = node.drawn?.attributes ?? {};
+  node.drawn = child;
+  if (!child.tag) {
+    node.data = child;
+    return;
+  }
+  for (const name of Object.keys({...before, ...child.attributes})) {
+    const value = child.attributes[name];
+    if (value === before[name]) continue;
+    if (name.startsWith("on")) node[name] = value;
+    else if (value === undefined || value === false) node.removeAttribute(name);
+    else node.setAttribute(name, value);
+  }
+  patch(node, child.children);
+}
+
+function distanceToEnd(element) {
+  return element.scrollHeight - element.scrollTop - element.clientHeight;
+}
+
+function copyButton(text, label) {
+  const onclick = action(event => copy(event.currentTarget, text));
+  return h("button", {class: "copy", "aria-label": label, onclick}, "Copy");
+}
+
+// -- Markdown
+// The text is hostile. Spans and nesting are bounded, so that none can make the page hang.
+
+const MAX_NESTING = 8;
+const FENCE = /^( *)(`{3,}|~{3,})(?!~)[^`]*$/;
+const HEADING = /^(#{1,6}) (.*)/;
+const RULE = /^ {0,3}(-{3,}|\*{3,}|_{3,}) *$/;
+const QUOTE = /^ {0,3}> ?/;
+const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
+const SPAN = new RegExp([
+  /\\(?<escaped>[!-\/:-@\[-`{-~])/,
+  /(?<!`)(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>(?!`)/,
+  /!?\[(?<label>[^\[\]]{0,300})\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]{0,99}\)){1,999})\)/,
+  /(?<address>https?:\/\/[^\s<>]{0,999}[\w\/=#])/,
+  /(?<stars>\*{1,3}|~~)(?<starred>[^\s*~].{0,499}?)(?<![\s*])\k<stars>(?!\*)/,
+  /(?<![\p{L}\d_])(?<bars>_{1,2})(?<barred>[^\s_].{0,499}?)(?<!\s)\k<bars>(?![\p{L}\d_]|\.\w)/,
+].map(pattern => pattern.source).join("|"), "gsu");
+
+function markdown(text) {
+  return parseBlocks(text.replace(/\r/g, "").split("\n"), 0);
+}
+
+// The functions that parse a block take its lines from `source`, which is {lines, at, depth}.
+function parseBlocks(lines, depth) {
+  if (depth > MAX_NESTING) return h("p", {}, lines.join("\n"));
+  const source = {lines, at: 0, depth};
+  const blocks = [];
+  while (source.at < lines.length) {
+    if (lines[source.at].trim()) blocks.push(blockParser(source)(source));
+    else source.at++;
+  }
+  return blocks;
+}
+
+function blockParser({lines, at}) {
+  const line = lines[at];
+  const next = lines[at + 1] ?? "";
+  if (FENCE.test(line)) return parseCode;
+  if (HEADING.test(line)) return parseHeading;
+  if (RULE.test(line)) return parseRule;
+  if (QUOTE.test(line)) return parseQuote;
+  if (ITEM.test(line)) return parseList;
+  const isRuled = next.includes("|") && cellsOf(next).every(cell => /^:?-+:?$/.test(cell));
+  return line.includes("|") && isRuled ? parseTable : parseParagraph;
+}
+
+function takeLine(source) {
+  return source.lines[source.at++];
+}
+
+function takeWhile(source, test) {
+  const start = source.at;
+  while (source.at < source.lines.length && test(source.lines[source.at])) source.at++;
+  return source.lines.slice(start, source.at);
+}
+
+function indentOf(line) {
+  return line.length - line.trimStart().length;
+}
+
+function dedent(lines, width) {
+  return lines.map(line => line.slice(Math.min(width, indentOf(line))));
+}
+
+function parseCode(source) {
+  const [, indent, fence] = FENCE.exec(takeLine(source));
+  const isEnd = line => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim());
+  const code = dedent(takeWhile(source, line => !isEnd(line)), indent.length).join("\n");
+  takeLine(source);
+  return h("div", {class: "code"}, h("pre", {}, code), copyButton(code, "Copy code"));
+}
+
+function parseHeading(source) {
+  const [, marks, text] = HEADING.exec(takeLine(source));
+  return h(`h${Math.min(marks.length + 1, 6)}`, {}, parseSpans(text));
+}
+
+function parseRule(source) {
+  takeLine(source);
+  return h("hr", {});
+}
+
+function parseQuote(source) {
+  const lines = takeWhile(source, line => QUOTE.test(line)).map(line => line.replace(QUOTE, ""));
+  return h("blockquote", {}, parseBlocks(lines, source.depth + 1));
+}
+
+function parseList(source) {
+  const numberOf = line => /^ *(\d+)/.exec(line)?.[1];
+  const start = numberOf(source.lines[source.at]);
+  const isItem = (line = "") => ITEM.test(line) && !numberOf(line) === !start;
+  const items = [];
+  while (isItem(source.lines[source.at])) {
+    const first = takeLine(source);
+    const [marker, indent] = ITEM.exec(first);
+    const rest = takeWhile(source, line => !line.trim() || indentOf(line) > indent.length);
+    const lines = [first.slice(marker.length), ...dedent(rest, marker.length)];
+    items.push(h("li", {}, parseBlocks(lines, source.depth + 1)));
+  }
+  return h(start ? "ol" : "ul", {start}, items);
+}
+
+function cellsOf(line) {
+  const cells = line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/);
+  return cells.map(cell => cell.trim().replaceAll("\\|", "|"));
+}
+
+function parseTable(source) {
+  const head = takeLine(source);
+  const alignments = cellsOf(takeLine(source)).map(rule => {
+    if (rule.endsWith(":")) return rule.startsWith(":") ? "center" : "right";
+  });
+  const drawRow = (line, tag) => h("tr", {}, cellsOf(line).map(
+    (cell, column) => h(tag, {class: alignments[column]}, parseSpans(cell)),
+  ));
+  const rows = takeWhile(source, line => line.includes("|")).map(line => drawRow(line, "td"));
+  return h("div", {class: "table"}, h("table", {}, drawRow(head, "th"), rows));
+}
+
+function parseParagraph(source) {
+  const lines = takeWhile(source, line => line.trim() && blockParser(source) === parseParagraph);
+  return h("p", {}, parseSpans(lines.join("\n")));
+}
+
+function parseSpans(text, depth = 0) {
+  if (depth > MAX_NESTING) return text;
+  const parts = [];
+  let end = 0;
+  for (const match of text.matchAll(SPAN)) {
+    parts.push(text.slice(end, match.index), drawSpan(match.groups, depth));
+    end = match.index + match[0].length;
+  }
+  return [parts, text.slice(end)];
+}
+
+// An image becomes a link. Fetching it would let a model send secrets out in its URL.
+function drawSpan({escaped, code, label, url, address, stars, starred, bars, barred}, depth) {
+  if (escaped) return escaped;
+  if (code) return h("code", {}, code);
+  const href = url ?? address;
+  if (href) {
+    const text = label ? parseSpans(label, MAX_NESTING) : href;
+    return h("a", {href, title: href, target: "_blank", rel: "noopener noreferrer"}, text);
+  }
+  const marks = stars ?? bars;
+  const inner = parseSpans(starred ?? barred, depth + 1);
+  if (marks === "~~") return h("del", {}, inner);
+  if (marks === "***") return h("strong", {}, h("em", {}, inner));
+  return h(marks.length === 2 ? "strong" : "em", {}, inner);
+}
+
+// -- Wording
+
+function sentence(text) {
+  return text.replace(/^[a-z](?=[a-z]*[ ,])/, letter => letter.toUpperCase());
+}
+
+function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+function duration(seconds) {
+  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
+}
+
+function spending({usage, turns, seconds}) {
+  const parts = [];
+  if (turns) parts.push(count(turns, "turn"));
+  if (usage?.total_tokens) parts.push(count(usage.total_tokens, "token"));
+  if (usage?.cost != null) parts.push(`$${usage.cost.toFixed(usage.cost < 1 ? 4 : 2)}`);
+  if (seconds != null) parts.push(duration(seconds));
+  return parts.join(" · ");
+}
+
+function when(seconds) {
+  const date = new Date(seconds * 1000);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return isToday ? date.toLocaleTimeString([], {timeStyle: "short"}) : date.toLocaleDateString();
+}
+
+// `text` with nothing in it invisible, and no run of blanks to push a part off the screen.
+function visible(text) {
+  const hidden = /(?![ \n\t])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]/gu;
+  return text
+    .replace(hidden, character => `\\u{${character.codePointAt(0).toString(16)}}`)
+    .replace(/[ \t]{40,}/g, blanks => `<${blanks.length} spaces>`)
+    .replace(/\n(?:[ \t]*\n){3,}/g, gap => `\n<${gap.split("\n").length - 2} empty lines>\n`);
+}
+
+function asText(value) {
+  return typeof value === "string" ? value : JSON.stringify(value, null, 2);
+}
+
+// -- Drawing a conversation
+
+function drawFields(value, format = text => text) {
+  if (value === null || typeof value !== "object" || !Object.keys(value).length) {
+    return format(asText(value));
+  }
+  if (Array.isArray(value)) {
+    return h("ol", {}, value.map(item => h("li", {}, drawFields(item, format))));
+  }
+  return h("dl", {}, Object.entries(value).map(([name, item]) => [
+    h("dt", {}, format(name)),
+    h("dd", {}, drawFields(item, format)),
+  ]));
+}
+
+function drawAnswer(output, hasCopyButton) {
+  const hasOnlyContent = Object.keys(Object(output)).join() === "content";
+  const value = hasOnlyContent ? output.content : output;
+  const body = typeof value === "string" ? markdown(value) : drawFields(value);
+  const button = hasCopyButton && copyButton(asText(value), "Copy answer");
+  return h("div", {class: "answer"}, body, button);
+}
+
+function drawPlan(plan) {
+  return h("ul", {class: "plan"}, plan.map(({checked, step_name: name}) => {
+    return h("li", {class: checked && "good"}, `${checked ? "☑" : "☐"} ${name}`);
+  }));
+}
+
+function drawDiff(diff) {
+  const colours = {"+": "good", "-": "bad", "@": "note"};
+  const lines = visible(diff).split("\n").slice(1);  // The first names the file.
+  return h("pre", {class: "diff"}, lines.map(line => h("span", {class: colours[line[0]]}, line)));
+}
+
+function drawArguments(call) {
+  const {command, ...settings} = call.arguments;
+  const drawRest = rest => Object.keys(rest).length > 0 && drawFields(rest, visible);
+  if (call.diff) return [drawRest({path: call.arguments.path}), drawDiff(call.diff)];
+  if (typeof command !== "string") return drawRest(call.arguments);
+  return [h("pre", {}, visible(command)), drawRest(settings)];
+}
+
+function drawApproval(call, run, thread) {
+  const disabled = call.isDecided || performance.now() - call.askedAt < APPROVAL_DELAY - 10;
+  const approve = action(event => {
+    if (event.detail <= 1) return decide(run, call, "approve");  // Else it is a double click.
+  });
+  const deny = action(event => decide(run, call, "deny", event.target.reason.value.trim()));
+  const attributes = {class: "card approval", role: "group", "aria-label": "Approval"};
+  return h("div", {key: `approval ${call.id}`, ...attributes},
+    h("b", {}, `Allow ${thread.agent} to use ${call.name}?`),
+    drawArguments(call),
+    h("form", {onsubmit: deny},
+      h("button", {type: "button", class: "primary", disabled, onclick: approve}, "Approve"),
+      h("button", {disabled}, "Deny"),
+      h("input", {name: "reason", "aria-label": "Reason", placeholder: "Why not? (optional)"}),
+    ),
+  );
+}
+
+function drawMark(call, status) {
+  const mark = (sign, colour, label) => {
+    return h("b", {class: colour, role: "img", "aria-label": label, title: label}, sign);
+  };
+  if (call.failed) return mark("✗", "bad", "Failed");
+  if (call.stage === "finished") return mark("✓", "good", "Succeeded");
+  return isOpen(status) ? mark("…", "wait", "Unfinished") : mark("–", "bad", "Stopped");
+}
+
+function drawCall(call, status) {
+  const {command, path} = call.arguments;
+  const subject = command ?? (call.diff ? path : JSON.stringify(call.arguments));
+  const line = visible(asText(subject ?? "").slice(0, 300)).replaceAll("\n", " ↵ ");
+  const facts = [call.verdict, call.seconds && duration(call.seconds)].filter(Boolean);
+  const isLive = call.stage === "started" && call.output !== "";
+  return h("details", {open: isLive},
+    h("summary", {},
+      drawMark(call, status),
+      h("span", {}, `${call.name} ${line}`),
+      h("small", {}, facts.join(" · ")),
+    ),
+    drawArguments(call),
+    call.output && h("pre", {key: "output"}, call.output),
+  );
+}
+
+function drawChild(thread, run) {
+  const {end} = thread;
+  const hasFailed = end && !["completed", "needs_approval"].includes(end.stop_reason);
+  return h("div", {class: "child"},
+    h("b", {}, thread.agent),
+    h("p", {class: "note"}, thread.prompt),
+    drawSteps(thread, run),
+    hasFailed && h("p", {}, drawStatus(end.stop_reason), `: ${end.error}`),
+  );
+}
+
+// A step that can no longer change is drawn once.
+function drawStep(step, run, thread) {
+  const status = statusOf(run);
+  switch (step.kind) {
+    case "thread":
+      return drawChild(step, run);
+    case "note":
+      return h("p", {class: "note"}, step.text);
+    case "plan":
+      return drawPlan(step.plan);
+    case "answer":
+      return step.drawn ??= drawAnswer(step.output, step.isFinal && thread === run.root);
+    case "call":
+      if (step.stage === "finished") return step.drawn ??= drawCall(step, status);
+      if (step.stage !== "asked" || status !== "needs_approval") return drawCall(step, status);
+      return drawApproval(step, run, thread);
+  }
+}
+
+function drawSteps(thread, run) {
+  const steps = thread.steps.map(step => drawStep(step, run, thread));
+  return [steps, thread.text && h("div", {class: "answer"}, markdown(thread.text))];
+}
+
+function drawStatus(status) {
+  const colour = status === "completed" ? "good" : isOpen(status) ? "wait" : "bad";
+  return h("span", {class: colour}, STATUSES[status] ?? status);
+}
+
+function activityOf(run) {
+  if (run.status === "queued") {
+    const reason = run.summary.status === "queued" && run.summary.error;
+    return reason ? `Held: ${reason}` : "Waiting for its turn…";
+  }
+  const threads = [...run.threads.values()].filter(thread => !thread.end);
+  const {waitsFor, calls, text} = threads.at(-1) ?? run.root;
+  const call = [...calls.values()].at(-1);
+  if (waitsFor) return `Waiting: ${waitsFor}`;
+  if (call?.stage === "asked") return "Waiting for approval…";
+  if (call) return `Running ${call.name}…`;
+  return text ? "Writing…" : "Waiting for the model…";
+}
+
+function drawEnd(run, chat) {
+  const status = statusOf(run);
+  const end = run.root.end ?? run.summary;
+  const spent = spending(end);
+  if (status === "loading") return h("p", {class: "note"}, run.lostBecause ?? "Loading…");
+  if (isActive(status)) return h("p", {class: "note wait working"}, activityOf(run));
+  if (status === "completed" || status === "needs_approval") {
+    return h("p", {class: "note"}, drawStatus(status), spent && ` · ${spent}`);
+  }
+  // A summary has only the start of a prompt, and the page can't send images.
+  const canRetry = run === chat.runs.at(-1) && run.root.prompt && !run.root.hasImages;
+  const retry = action(() => send(chat, run.root.prompt, showChat));
+  return h("div", {key: "stopped", class: "card stopped"},
+    h("b", {}, drawStatus(status)),
+    h("p", {}, sentence(end.error ?? "its process has ended.")),
+    spent && h("p", {class: "note"}, spent),
+    canRetry && status !== "interrupted" && h("button", {onclick: retry}, "Retry"),
+  );
+}
+
+function drawChat(chat) {
+  if (chat.runs.length) {
+    return chat.runs.map(run => h("section", {key: run.id},
+      h("p", {class: "user"}, run.root.prompt ?? run.summary.prompt),
+      drawSteps(run.root, run),
+      drawEnd(run, chat),
+    ));
+  }
+  if (chat.isMissing) return h("p", {class: "note"}, "There is no such conversation.");
+  if (chat.key || !state.agents) return h("p", {class: "note"}, "Loading…");
+  const agent = agentOf(chat);
+  if (!agent) return h("p", {class: "note"}, "There are no agents. Make one with `init NAME`.");
+  return [
+    h("h2", {}, agent.name),
+    h("p", {class: agent.error ? "bad" : "note"}, agent.error ?? agent.description),
+  ];
+}
+
+// -- Drawing the lists, and the whole page
+
+// The newest run of each conversation, newest first.
+function conversationsIn(list) {
+  const newest = new Map();
+  for (const summary of list.summaries ?? []) {
+    if (!newest.has(keyOf(summary))) newest.set(keyOf(summary), summary);
+  }
+  return newest;
+}
+
+function drawRows(list) {
+  const conversations = conversationsIn(list);
+  const choices = [list.focused, state.chat.key, ...conversations.keys()];
+  const tabStop = choices.find(key => conversations.has(key));
+  return [...conversations].map(([key, summary]) => {
+    const attributes = {
+      key,
+      class: "row",
+      href: linkTo(key),
+      tabindex: key === tabStop ? 0 : -1,
+      "aria-current": key === state.chat.key,
+      onclick: showChat,
+      onfocus() {
+        list.focused = key;
+        redraw();
+      },
+    };
+    return h("a", attributes, summary.drawn ??= drawSummary(summary, list));
+  });
+}
+
+function drawSummary({title, prompt, status, agent, started}, list) {
+  return [
+    h("span", {}, title),
+    list.filters.q && prompt !== title && h("small", {}, prompt),
+    h("small", {}, drawStatus(status), ` · ${agent} · ${when(started)}`),
+  ];
+}
+
+function drawList(list) {
+  if (!list.summaries) return h("p", {class: "note"}, "Loading…");
+  if (list.summaries.length) return drawRows(list);
+  const isFiltered = Object.keys(list.filters).length > 0;
+  return h("p", {class: "note"}, isFiltered ? "Nothing matches." : "No conversations yet.");
+}
+
+function drawSide() {
+  const rows = drawRows(state.waiting);
+  const hasMore = state.waiting.summaries?.length >= state.waiting.size;
+  const waiting = rows.length > 0 && `${rows.length}${hasMore ? "+" : ""}`;
+  document.title = waiting ? `(${waiting}) Prometheus` : "Prometheus";
+  document.body.classList.toggle("browsing", state.isBrowsing);
+  $("menu").ariaExpanded = state.isBrowsing;
+  patch($("menu"), "☰ ", waiting ? h("b", {class: "wait"}, `${waiting} waiting`) : "Chats");
+  patch($("waiting"), waiting && h("p", {class: "note wait"}, "Waiting for approval"), rows);
+  patch($("list"), drawList(state.list));
+}
+
+function drawControls() {
+  const option = (value, label = value) => h("option", {key: value, value}, label);
+  const agents = (state.agents ?? []).map(agent => option(agent.name));
+  const statuses = Object.entries(STATUSES).map(([status, label]) => option(status, label));
+  const agent = agentOf(state.chat);
+  patch($("filters").agent, option("", "Any agent"), agents);
+  patch($("filters").status, option("", "Any status"), statuses);
+  patch($("agent"), agents);
+  if (agent && $("agent").value !== agent.name) $("agent").value = agent.name;
+  $("prompt").placeholder = `Message ${agent?.name ?? "an agent"}`;
+  $("send").disabled = !agent || Boolean(state.chat.isMissing);
+  $("cancel").hidden = !state.chat.runs.some(run => isOpen(statusOf(run)));
+}
+
+function drawLogin() {
+  const {login} = state;
+  const isNew = login && $("login").hidden;
+  $("login").hidden = !login;
+  for (const id of ["menu", "agent", "new-chat", "side", "main"]) $(id).hidden = Boolean(login);
+  patch($("login-title"), login?.title);
+  patch($("login-help"), login?.help);
+  if (isNew) $("token").focus();
+}
+
+function draw() {
+  const focused = document.activeElement;
+  const staysAtEnd = state.mustScroll || distanceToEnd($("log")) < END_MARGIN;
+  state.mustScroll = false;
+  drawControls();
+  drawSide();
+  patch($("problem"), !state.login && (state.problem || state.trouble));
+  patch($("log"), drawChat(state.chat));
+  if (focused !== document.activeElement) focused.focus({preventScroll: true});  // It was moved.
+  drawLogin();
+  if (staysAtEnd) $("log").scrollTop = $("log").scrollHeight;
+  loadMoreIfNeeded(state.list, $("list"));
+  loadMoreIfNeeded(state.waiting, $("waiting"));
+}
+
+let drawTimer = null;
+
+function redraw() {
+  drawTimer ??= setTimeout(() => {
+    drawTimer = null;
+    draw();
+  }, 25);
+}
+
+// -- Start
+
+$("login").onsubmit = action(logIn);
+$("composer").onsubmit = action(sendDraft);
+$("cancel").onclick = action(cancel);
+$("new-chat").onclick = startChat;
+$("agent").onchange = chooseAgent;
+$("filters").oninput = $("filters").onsubmit = action(applyFilters);
+$("list").onkeydown = $("waiting").onkeydown = moveInList;
+$("list").onscroll = $("waiting").onscroll = redraw;
+$("log").onscroll = () => {
+  state.isAtEnd = distanceToEnd($("log")) < END_MARGIN;
+};
+new ResizeObserver(() => {  // A phone's keyboard or a long draft takes room from it.
+  if (state.isAtEnd) $("log").scrollTop = $("log").scrollHeight;
+}).observe($("log"));
+$("menu").onclick = () => {
+  state.isBrowsing = !state.isBrowsing;
+  redraw();
+};
+$("prompt").oninput = () => {
+  saved[draftName(state.chat)] = $("prompt").value;
+};
+$("prompt").onkeydown = event => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("send").click();
+};
+window.onhashchange = () => {
+  readAddress();
+  refresh();
+};
+document.onvisibilitychange = () => {
+  if (document.hidden) stopStreams(state.chat);  // Other tabs need the connections.
+  else refresh();
+};
+readAddress();
+keepRefreshing();
+"""
+
+_PAGE = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <link rel="icon" href="data:,">
 <title>Prometheus</title>
-<style>
-:root { color-scheme: light dark; --back: #fbfaf8; --side: #f1eee9; --ink: #221e1a;
-  --dim: #69615a; --line: #ddd6cd; --fire: #b4430e; --good: #24703c; --bad: #b3261e;
-    --wait: #85600a }
-@media (prefers-color-scheme: dark) { :root { --back: #191715; --side: #23201d; --ink: #eee8e1;
-  --dim: #a89e94; --line: #3b3631; --fire: #f79052; --good: #74c78e; --bad: #f4877f;
-    --wait: #e2bd5b } }
-* { box-sizing: border-box; min-width: 0 }
-[hidden] { display: none !important }
-body { margin: 0; height: 100dvh; display: grid; grid-template: auto 1fr / 19rem 1fr;
-  font: 15px/1.5 system-ui, sans-serif; background: var(--back); color: var(--ink) }
-header, form { grid-column: 1 / -1; display: flex; gap: .6rem; align-items: center;
-  padding: .7rem 1rem }
-header { border-bottom: 1px solid var(--line) }
-h1 { margin: 0 auto 0 0; font-size: 1.1rem; color: var(--fire); flex: none }
-button, select, textarea, input { font: inherit; color: inherit; background: var(--back);
-  border: 1px solid var(--line); border-radius: .5rem; padding: .4rem .8rem }
-button { cursor: pointer; flex: none }
-button.main { background: var(--fire); border-color: var(--fire); color: var(--back) }
-:focus-visible { outline: 2px solid var(--fire); outline-offset: 1px }
-textarea:focus-visible, input:focus-visible { outline-width: 1px; outline-offset: -1px }
-nav { background: var(--side); overflow-y: auto; padding: .5rem }
-nav button { display: block; width: 100%; text-align: left; background: none; border: 0 }
-nav button:hover, nav button[aria-current=true] { background: var(--back) }
-nav button > *, summary > span { display: block; overflow: hidden; white-space: nowrap;
-  text-overflow: ellipsis }
-main { display: flex; flex-direction: column; min-height: 0 }
-#log { flex: 1; overflow-y: auto; padding: 1rem max(1rem, 50% - 24rem) }
-form { padding-inline: max(1rem, 50% - 24rem); border-top: 1px solid var(--line) }
-textarea, input { flex: 1; resize: none }
-p, pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: .6rem 0 }
-pre, summary { font: 13px/1.5 ui-monospace, monospace }
-small, summary, .note { color: var(--dim); font-size: 13px }
-summary { cursor: pointer; display: flex; gap: .6rem; padding: .15rem 0 }
-summary > :not(span) { flex: none }
-summary > span { flex: 1 }
-summary::after { content: "▸" } [open] > summary::after { content: "▾" }
-summary:hover { color: var(--ink) }
-h2 { margin: 1rem 0 0; font-size: 1.3rem }
-::placeholder { color: var(--dim) }
-nav > p { padding: 0 .8rem }
-details pre, .asked, .user { background: var(--side); border-radius: .6rem; padding: .6rem .9rem }
-details pre { max-height: 20rem; overflow-y: auto }
-.user { width: fit-content; max-width: 85%; margin: 1.2rem 0 .8rem auto }
-.child { border-left: 2px solid var(--line); padding-left: .9rem; margin: .4rem 0 }
-.asked { border: 1px solid var(--fire); margin: .6rem 0 }
-.asked button { margin-right: .5rem }
-ul { list-style: none; padding: 0; margin: .6rem 0 }
-.completed { color: var(--good) } .failed, #problem { color: var(--bad) }
-.running, .queued, .needs_approval { color: var(--wait) }
-#problem { margin: 0; text-align: center }
-@media (max-width: 44rem) {
-  body { grid-template: auto auto 1fr / 1fr }
-  header, form { gap: .4rem; padding-inline: .6rem } button, select { padding-inline: .5rem }
-  nav { display: flex; overflow-x: auto; border-bottom: 1px solid var(--line) } nav button {
-    width: 15rem }
-}
-</style>
-<header><h1>Prometheus</h1><select id="agent" aria-label="Agent"></select>
-  <button id="fresh">New chat</button></header>
-<nav id="runs" aria-label="Past runs"></nav>
-<main><div id="log" role="log" tabindex="0" aria-label="Conversation"></div>
-  <p id="problem" role="alert"></p>
-  <form id="login" hidden><input id="token" type="password" aria-label="Token"
-    placeholder="The server's token"><button class="main">Enter</button></form>
-  <form id="ask"><textarea id="prompt" rows="2" aria-label="Message" autofocus></textarea>
-    <button id="cancel" type="button" hidden>Cancel</button>
-    <button id="send" class="main">Send</button></form></main>
-<script>
-const $ = id => document.getElementById(id);
-let session, watching, current, agents = [], listed, sending;
-
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), {textContent: text,
-    className}));
-}
-const guarded = work => async event => {
-  event?.preventDefault();
-  $("problem").textContent = "";
-  try { await work(); } catch (error) {
-    if (error.name != "AbortError") $("problem").textContent = error.message;
-  }
-};
-async function api(path, body, options = {}) {
-  const headers = {Authorization: `Bearer ${sessionStorage.token}`, ...options.headers};
-  const post = body && {method: "POST", body: JSON.stringify(body)};
-  if (body) headers["Content-Type"] = "application/json";
-  const response = await fetch(path, {...options, ...post, headers});
-  $("ask").hidden = !($("login").hidden = response.status != 401);
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return options.signal ? response : response.json();
-}
-const exact = value => JSON.stringify(value, null, 2).replace(/[^\P{C}\n]/gu,
-  hidden => `\\u{${hidden.codePointAt(0).toString(16)}}`);
-const time = seconds =>
-  seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
-const cost = run =>
-  `${run.usage.total_tokens} tokens${run.seconds == null ? "" : ` · ${time(run.seconds)}`}`;
-const status = (parent, name) => add(parent, "span", name.replace("_", " "), name);
-
-// Each handler draws one type of event into the view of its run or sub-agent.
-const draw = {
-  run_started(event, view, run) {
-    run.placeholder?.remove();
-    add(view.box, "p", event.prompt, view.child ? "note" : "user");
-  },
-  text(event, view) { (view.text ??= add(view.box, "p")).append(event.text); },
-  retry(event, view) {
-    view.text?.remove();
-    view.text = null;
-    add(view.box, "p", `Retrying: ${event.reason}`, "note");
-  },
-  reply(event, view) {
-    view.text?.remove();
-    view.text = null;
-    view.said = event.message.content && add(view.box, "p", event.message.content);
-  },
-  tool_started(event, view) {
-    const call = view.calls[event.call_id] ??= add(view.box, "details");
-    call.replaceChildren();
-    const line = add(call, "summary");
-    add(line, "b", "…", "running");
-    add(line, "span", `${event.name} ${JSON.stringify(event.arguments ?? {})}`);
-    add(call, "pre", exact(event.arguments ?? {}));
-  },
-  tool_finished(event, view) {
-    if (!view.calls[event.call_id]) draw.tool_started(event, view);
-    const call = view.calls[event.call_id], {failed} = event;
-    const [textContent, className] = failed ? ["✗", "failed"] : ["✓", "completed"];
-    Object.assign(call.querySelector("b"), {textContent, className});
-    add(call.firstChild, "small", time(event.seconds));
-    add(call, "pre", event.content);
-  },
-  approval_needed(event, view, run) {
-    view.asked[event.call_id]?.remove();
-    const box = view.asked[event.call_id] = add(view.box, "div", "", "asked");
-    add(box, "b", `Allow ${event.name}?`);
-    add(box, "pre", exact(event.arguments));
-    for (const [label, look] of [["Approve", "main"], ["Deny", ""]])
-      add(box, "button", label, look).onclick = guarded(async () => {
-        await api(`/runs/${run.id}/${label.toLowerCase()}`, {call_id: event.call_id});
-        $("prompt").focus();
-        await watch(run);
-      });
-  },
-  approval(event, view) {
-    view.asked[event.call_id]?.remove();
-    add(view.box, "p", event.approved ? "Approved." : "Denied.", "note");
-  },
-  answer(event, view) {
-    if (view.said) view.said.remove();
-    if (!event.valid) return add(view.box, "p", event.feedback, "note");
-    let shown = event.output;
-    if (Array.isArray(shown?.plan) && shown.plan.every(step => step?.step_name)) {
-      const list = view.plan ??= add(view.box, "ul");
-      list.replaceChildren();
-      for (const step of shown.plan)
-        add(list, "li", `${step.checked ? "☑" : "☐"} ${step.step_name}`,
-          step.checked ? "completed" : "");
-      view.box.append(list);
-      shown = {...shown, plan: undefined};
-    }
-    if (event.feedback) return;
-    const alone = JSON.stringify(shown) == JSON.stringify({content: String(shown?.content)});
-    if (alone || typeof shown == "string") add(view.box, "p", shown.content ?? shown);
-    else add(view.box, "pre", JSON.stringify(shown, null, 2));
-  },
-  context_trimmed(event, view) { add(view.box, "p", "Made room in the context.", "note"); },
-  run_finished(event, view) {
-    if (event.stop_reason == "needs_approval") return;
-    for (const box of Object.values(view.asked)) box.remove();
-    const line = add(view.box, "p", "", "note");
-    status(line, event.stop_reason);
-    const turns = `${event.turns} turn${event.turns == 1 ? "" : "s"}`;
-    line.append(` · ${turns} · ${cost(event)}\n${event.error ?? ""}`.trimEnd());
-  },
-};
-function show(event, run) {
-  const log = $("log"), atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  if (!run.views[event.run_id]) {
-    const parent = run.views[event.run_id.replace(/\.\d+$/, "")];
-    const box = parent ? add(parent.box, "div", "", "child") : add(log, "section");
-    if (parent) add(box, "b", event.agent);
-    run.views[event.run_id] = {box, child: !!parent, calls: Object.create(null),
-      asked: Object.create(null)};
-  }
-  run.seq = event.seq ?? run.seq;
-  draw[event.type]?.(event, run.views[event.run_id], run);
-  if (event.run_id == run.id) run.waiting = event.stop_reason == "needs_approval";
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-async function watch(run) {
-  watching?.abort();
-  const {signal} = watching = new AbortController();
-  current = run;
-  $("cancel").hidden = false;
-  try {
-    const response = await api(`/runs/${run.id}/events`, null, {signal,
-      headers: {"Last-Event-ID": run.seq}});
-    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    list();
-    for (let rest = "", piece; !(piece = await reader.read()).done;) {
-      const lines = (rest + piece.value).split("\n");
-      rest = lines.pop();
-      for (const line of lines) if (line.startsWith("data: ")) show(JSON.parse(line.slice(6)), run);
-    }
-  } finally {
-    if (!signal.aborted) $("cancel").hidden = !run.waiting;
-  }
-  await list();
-}
-async function list() {
-  const runs = await api("/runs?brief"), state = JSON.stringify([runs, current?.id]);
-  if (state == listed) return;
-  if (current?.waiting && runs.some(run => run.run_id == current.id &&
-    run.status != "needs_approval")) {
-    current.waiting = false;  // It was answered elsewhere.
-    guarded(() => watch(current))();
-  }
-  const focused = document.activeElement.dataset.run;
-  listed = state;
-  $("runs").replaceChildren();
-  if (!runs.length) add($("runs"), "p", "No runs yet.", "note");
-  for (const run of runs) {
-    const button = add($("runs"), "button");
-    add(button, "span", run.prompt);
-    const facts = add(button, "small", `${run.agent} · `);
-    status(facts, run.status);
-    const when = new Date(run.started * 1000).toLocaleString([], {dateStyle: "short",
-      timeStyle: "short"});
-    add(button, "small", `${when} · ${cost(run)}`);
-    button.setAttribute("aria-current", run.run_id == current?.id);
-    button.dataset.run = run.run_id;
-    if (run.run_id == focused) button.focus();
-    button.onclick = guarded(async () => {
-      if (agents.some(agent => agent.name == run.agent)) $("agent").value = run.agent;
-      begin(run.session);
-      session = run.session;
-      const earlier = runs.filter(other => run.session && other.session == run.session &&
-        other.started < run.started);
-      for (const each of [...earlier.reverse(), run]) await watch({id: each.run_id, seq: 0,
-        views: {}});
-    });
-  }
-}
-function begin(known) {
-  watching?.abort();
-  current = null;
-  session = known ?? `page-${crypto.getRandomValues(new Uint32Array(2)).join("")}`;
-  $("log").replaceChildren();
-  $("cancel").hidden = true;
-  const agent = agents.find(each => each.name == $("agent").value);
-  $("prompt").placeholder = `Message ${agent?.name ?? "an agent"}`;
-  add($("log"), "h2", agent?.name);
-  add($("log"), "p", agent?.error ?? agent?.description ??
-    "There are no agents. Make one with `init NAME`.", "note");
-}
-async function start() {
-  const given = new URLSearchParams(location.hash.slice(1)).get("token") ?? $("token").value;
-  if (given) sessionStorage.token = given.trim();
-  history.replaceState(null, "", "/");
-  agents = await api("/agents");
-  $("agent").replaceChildren(...agents.map(agent => new Option(agent.name, agent.name)));
-  begin();
-  $("prompt").focus();
-  await list();
-}
-$("login").onsubmit = onhashchange = guarded(start);
-$("agent").onchange = $("fresh").onclick = guarded(() => { begin(); return list(); });
-$("cancel").onclick = guarded(async () => { await api(`/runs/${current.id}/cancel`, {});
-  await watch(current); });
-$("prompt").onkeydown = event => {
-  if (event.key != "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("ask").requestSubmit();
-};
-$("ask").onsubmit = guarded(async () => {
-  const prompt = $("prompt").value;
-  if (!prompt.trim() || sending) return;
-  if (!$("cancel").hidden) throw new Error("Wait for this run, or cancel it.");
-  if (!session) begin();  // The run on the screen is part of no conversation.
-  sending = true;
-  const path = `/${encodeURIComponent($("agent").value)}/run`;
-  const job = await api(path, {prompt, session}).finally(() => sending = false);
-  $("prompt").value = "";
-  await watch({id: job.run_id, seq: 0, views: {}, placeholder: add($("log"), "p", prompt, "user")});
-});
-guarded(start)();
-setInterval(() => $("login").hidden && !document.hidden && list().catch(() => {}), 3000);
-</script>
+<style>{_PAGE_STYLE}</style>
+{_PAGE_BODY}
+<script>{_PAGE_SCRIPT}</script>
 </html>
 """
 
@@ -14124,7 +15110,7 @@ def _page_policy() -> str:
         "form-action 'none'",
         "frame-ancestors 'none'",
     ]
-    for kind, source in re.findall(r"(?s)<(style|script)>(.*?)</\1>", _PAGE):
+    for kind, source in (("style", _PAGE_STYLE), ("script", _PAGE_SCRIPT)):
         digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
         rules.append(f"{kind}-src 'sha256-{digest}'")
     return "; ".join(rules)

@@ -76,5 +76,6 @@ INSERT INTO "writes" VALUES('891de918e66f',CAST('/project/notes.txt' AS BLOB),0,
 INSERT INTO "writes" VALUES('891de918e66f',CAST('/project/new/torch.txt' AS BLOB),1,0,'none','a3c7f8cabebcea5261cb9ffe51a847d6d74fe8c90c76d886d4748c8f74119383',NULL,NULL);
 CREATE INDEX sessions ON runs (session) WHERE session IS NOT NULL;
 CREATE INDEX queues ON runs (server) WHERE server IS NOT NULL;
+CREATE INDEX statuses ON runs (status);
 CREATE INDEX writes_of_run ON writes (run);
 COMMIT;

@@ -87,8 +87,8 @@ def test_a_prune_that_finds_nothing_old_does_not_spoil_the_next(project):
     assert project.size() < 700_000
 
 
-def test_prune_gives_the_space_of_a_format_1_journal_back_with_a_megabyte_to_spare(project, tmp_path):
-    """Format 1 kept no spare file, and most of a large one is undo data."""
+def test_a_format_1_journal_is_left_whole_until_there_is_room_to_migrate_it(project, tmp_path):
+    """The migration copies the undo data, which is most of a large journal."""
     (tmp_path / "old").mkdir()
     old = install_busy_journal(1, tmp_path / "old")
     with contextlib.closing(sqlite3.connect(old)) as database, database:
@@ -98,15 +98,19 @@ def test_prune_gives_the_space_of_a_format_1_journal_back_with_a_megabyte_to_spa
     project.fill()
     (project.state / "spare").unlink()
 
-    project.command("runs", "--prune", 0)
+    refused = project.spawn("runs", "--prune", 0)
 
+    assert "disk is full" in refused.communicate(timeout=60)[1]
+    assert (project.state / "journal.db").read_bytes() == old.read_bytes()
+    (project.state / "filler").unlink()
+    project.command("runs", "--prune", 0)
     assert project.size() < 700_000
 
 
 @pytest.mark.parametrize("cure", ["free space", "prune"])
 def test_a_job_is_refused_or_done_and_the_server_recovers(project, cure):
     project.use(50, 20_000)
-    server = project.serve("--workers", 4)
+    server = project.serve("--workers", 4, env={"PROMETHEUS_TOKEN": "made-up-token-1"})
     gate = Gate(calls(("count", {})))
     accepted = [server.start("Worker", project.script(gate, "done")) for _ in range(10)]
     gate.reached()
