@@ -16407,7 +16407,8 @@ class _Template:
         return re.sub(self.FIELD, value_of, self.text)
 
 
-_JSON_LINE = rb"""\{\s*(["'}]|\w+\s*:|$)"""  # It is meant as JSON, whether or not it is valid.
+# A line that is meant as JSON, valid or not. "{x} is a set?" is none.
+_JSON_LINE = rb"""\{(?![^"'{}:]*\}\s*\S)"""
 _TABLE_HEADER = rb'(?i)(?=.*[,;\t])("?[\w -]+"?[,;\t])*"?prompt"?([,;\t]"?\w[\w -]*"?)*'
 
 
