@@ -62,6 +62,14 @@ install_strace() {
     part strace from_conda strace=7.2
 }
 
+install_nginx() {
+    part nginx from_conda nginx=1.30.0
+}
+
+install_langchain() {
+    part langchain from_pypi langchain-openai==1.8.11
+}
+
 install_chromium() {
     command -v chromium >/dev/null && return
     local as_root=(env DEBIAN_FRONTEND=noninteractive)
@@ -78,7 +86,7 @@ install_llama() {
         "$cache/llama/converter/bin/python" "$here/llama_model.py" "$cache/llama"
 }
 
-(($#)) || set -- venv mcp1 npm rust poetry gunicorn strace chromium llama
+(($#)) || set -- venv mcp1 npm rust poetry gunicorn strace nginx langchain chromium llama
 for name; do
     "install_$name"
 done

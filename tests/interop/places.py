@@ -12,4 +12,6 @@ RUST = CACHE / "rust" / "bin"  # a folder for PATH, with cargo
 POETRY = CACHE / "poetry"  # a venv with poetry
 GUNICORN = CACHE / "gunicorn" / "bin" / "gunicorn"
 STRACE = CACHE / "strace" / "bin" / "strace"
+NGINX = CACHE / "nginx" / "sbin" / "nginx"
+LANGCHAIN = CACHE / "langchain"  # a venv with langchain-openai
 LLAMA = CACHE / "llama"

@@ -78,8 +78,10 @@ def test_openai_raises_its_usual_errors(client):
     with pytest.raises(openai.NotFoundError, match="Nobody"):
         ask(client, "Nobody", "Hello")
     with pytest.raises(openai.BadRequestError) as refused:
-        ask(client, "Plain", "Hello", tools=[{"type": "function", "function": {"name": "f"}}])
-    assert refused.value.param == "tools"
+        ask(client, "Plain", "Hello", tools=[{"type": "function", "function": {"name": "f"}}], tool_choice="required")
+    assert refused.value.param == "tool_choice"
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        client.responses.create(model="Plain", input="Hello")
 
 
 @pytest.mark.parametrize("reply", [FAILURE, calls(("launch", {"target": "moon"}))], ids=["failed", "needs approval"])
@@ -116,7 +118,7 @@ def test_mcp_clients_list_and_call_the_agents(server, script, transport, venv, m
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert seen["version"] == version
-    assert {each["name"]: each["description"] for each in seen["listed"]["tools"]}["Plain"] == "Any question."
+    assert "Any question." in {each["name"]: each["description"] for each in seen["listed"]["tools"]}["Plain"]
     assert seen["plain"]["content"][0]["text"] == "heard: Héllo" and seen["progress"]
     assert seen["typed"]["structuredContent"] == {"embers": 2}
     assert seen["failed"]["isError"] and "out of embers" in seen["failed"]["content"][0]["text"]

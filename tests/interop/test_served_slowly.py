@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from support import calls
+from support import Raw, calls, chunk
 from support.served_project import PATIENCE, Gate, Project, events_in, running
 
 CHAT = "/v1/chat/completions"
@@ -33,6 +33,23 @@ def test_an_agent_with_tools_sends_keep_alives_and_then_its_answer(server):
         assert next(events_in(response))["choices"][0]["delta"] == {"content": "released"}
 
 
+def test_an_agent_with_tools_streams_a_short_answer_that_comes_slowly(server):
+    def pieces():
+        yield f"data: {json.dumps(chunk(content='one'))}\n\n".encode()
+        time.sleep(2)  # Longer than the start of a text is held back.
+        yield from gate.pieces()
+
+    gate = Gate(" three", first=" two")
+    prompt = server.project.script(Raw(pieces(), headers={"Content-Type": "text/event-stream"}))
+
+    with server.open("POST", CHAT, chat("Worker", prompt, True)) as response:
+        texts = filter(None, (each["choices"][0]["delta"].get("content") for each in events_in(response)))
+
+        assert next(texts) == "one two"
+        gate.open()
+        assert next(texts) == " three"
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_chat_is_cancelled_when_its_client_leaves(server, streamed):
     prompt = server.project.script(gate := Gate())
@@ -54,22 +71,29 @@ def test_a_job_goes_on_when_the_client_that_waits_for_it_leaves(server):
     assert server.ended(server.run_of(prompt)["run_id"])["status"] == "completed"
 
 
-def test_a_client_that_trickles_is_dropped_but_not_one_that_waits(server):
+def test_a_client_that_trickles_is_dropped_but_not_one_that_waits_or_was_idle(server):
     prompt = server.project.script(gate := Gate())
     with (
         server.send("POST", "/Plain/run", {"prompt": prompt, "wait": True}) as waiting,
         socket.create_connection(("127.0.0.1", server.port)) as slow,
+        server.send("GET", "/health") as idle,
     ):
         gate.reached()
+        idle.getresponse().read()
         slow.sendall(b"POST /Plain/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n")
-        for _ in range(8):
+        for round_ in range(8):
             if dropped := select.select([slow], [], [], 7)[0]:
                 break
             slow.sendall(b" ")
+            if round_ == 2:
+                idle.request("GET", "/health", headers={"Content-Length": "1"})
             assert server.get("/health").status == 200
         gate.open()
+        time.sleep(1)  # The idle connection is now older than a request may be.
+        idle.send(b" ")
 
         assert dropped and b"released" in waiting.getresponse().read()
+        assert idle.getresponse().status == 200
 
 
 def test_sigterm_interrupts_a_busy_run_and_the_next_server_finishes_it(tmp_path):

@@ -9,6 +9,8 @@ from support.served_project import Gate, events_in, running
 
 PATH = "/v1/chat/completions"
 KEY = "sk-test-0123456789abcdefghijklmnopqrstuvwxyz"
+OFFERED = {"type": "function", "function": {"name": "search_chats"}}
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
 
@@ -27,9 +29,18 @@ def request(agent, prompt, **more):
     return {"model": agent, "messages": [{"role": "user", "content": prompt}], **more}
 
 
-def chat(server, agent, prompt, streamed):
+def form(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}
+
+
+def thinking(server, agent, prompt):
+    *chunks, _ = events_in(server.post(PATH, request(agent, prompt, stream=True)).body.splitlines())
+    return "".join(each["choices"][0]["delta"].get("reasoning_content", "") for each in chunks)
+
+
+def chat(server, agent, prompt, streamed, **more):
     """The text, the finish reason and the error, as a client would piece them together."""
-    answer = server.post(PATH, request(agent, prompt, stream=streamed))
+    answer = server.post(PATH, request(agent, prompt, stream=streamed, **more))
     if answer.status != 200:
         return "", None, answer.json["error"]
     if not streamed:
@@ -174,24 +185,129 @@ def test_a_retry_before_any_text_goes_unnoticed(server, script):
     assert chat(server, "Plain", script(lambda _: next(replies)), True) == ("second try", "stop", None)
 
 
-def test_text_around_an_invented_call_never_passes_for_the_answer(server, script):
+def test_text_before_an_invented_call_is_set_apart_from_the_answer(server, script):
     prompt = script({**calls(("invented", {})), "content": "Let me see."}, "The answer.")
 
-    text, finish, error = chat(server, "Plain", prompt, True)
+    assert chat(server, "Plain", prompt, True) == ("Let me see.\n\nThe answer.", "stop", None)
 
-    assert (text, finish) == ("The answer.", "stop") or (error and not finish)
+
+def test_an_agent_with_tools_streams_a_long_answer_live(server, script):
+    prompt = script(calls(("count", {})), gate := Gate("and rest", first="word " * 70))
+
+    with server.open("POST", PATH, request("Worker", prompt, stream=True)) as response:
+        texts = filter(None, (each["choices"][0]["delta"].get("content") for each in events_in(response)))
+
+        assert next(texts).startswith("word word")
+        gate.open()
+        assert next(texts).endswith("and rest")
+
+
+def test_remarks_and_calls_are_streamed_as_thinking(server, script):
+    prompt = script({**calls(("note", {"text": "milk"})), "content": "Let me write."}, "Written.")
+
+    assert thinking(server, "Worker", prompt) == 'Let me write.\n\nCalling note {"text":"milk"}\n\n'
+
+
+def test_a_sub_agents_calls_are_thinking_and_its_text_is_left_out(server, script):
+    prompt = script(calls(("Plain", {"inputs": script(calls(("invented", {})), "aside " * 70)})), "The answer.")
+
+    assert "aside" not in thinking(server, "Worker", prompt)
+    assert chat(server, "Worker", prompt, True) == ("The answer.", "stop", None)
+
+
+def test_a_long_remark_before_a_call_is_set_apart_from_the_answer(server, script):
+    prompt = script({**calls(("count", {})), "content": "m" * 301}, "The answer.")
+
+    assert chat(server, "Worker", prompt, True) == ("m" * 301 + "\n\nThe answer.", "stop", None)
+
+
+def test_a_retry_while_the_text_is_held_back_goes_unnoticed(server, script):
+    replies = iter([stream([chunk(content="first try")], cut=True), "second try"])
+
+    assert chat(server, "Worker", script(lambda _: next(replies)), True) == ("second try", "stop", None)
+
+
+@pytest.mark.parametrize("offer", [{"tools": [OFFERED], "tool_choice": "auto"}, {"functions": [OFFERED["function"]]}])
+def test_offered_tools_are_left_unused(server, script, offer):
+    answer = server.post(PATH, request("Plain", script(lambda sent: str("search_chats" in str(sent))), **offer))
+
+    assert answer.json["choices"][0]["message"] == {"role": "assistant", "content": "False"}
+
+
+def test_the_responses_api_points_to_chat_completions(server):
+    answer = server.post("/v1/responses", {"model": "Plain", "input": "Hello"})
+
+    assert answer.status == 404 and PATH in answer.error
+
+
+@both_ways
+@pytest.mark.parametrize("agent", ["Plain", "Typed"])
+def test_a_response_format_gives_an_answer_that_fits_it(server, script, agent, streamed):
+    prompt = script('{"town": "Oslo"}', '```json\n{"city": "Oslo"}\n```')
+
+    text, finish, error = chat(server, agent, prompt, streamed, response_format=form(CITY))
+
+    assert (json.loads(text), finish, error) == ({"city": "Oslo"}, "stop", None)
+
+
+@both_ways
+def test_an_answer_that_never_fits_the_response_format_is_an_error(server, script, streamed):
+    text, finish, error = chat(server, "Plain", script('{"town": "Oslo"}'), streamed, response_format=form(CITY))
+
+    assert (text, finish, error["code"]) == ("", None, "invalid_output")
+
+
+def test_a_response_format_holds_for_one_chat_only(server, script):
+    chat(server, "Plain", script('{"city": "Oslo"}'), False, response_format=form(CITY))
+
+    assert chat(server, "Plain", "Hello", False) == ("heard: Hello", "stop", None)
+
+
+def test_a_response_format_does_not_bind_a_sub_agent(server, script):
+    prompt = script(calls(("Plain", {"inputs": (inner := script("plain words"))})), '{"city": "Oslo"}')
+
+    assert chat(server, "Worker", prompt, False, response_format=form(CITY))[1] == "stop"
+    assert len(server.project.asked(inner)) == 1
+
+
+def test_json_object_gives_any_object(server, script):
+    prompt = script("[1]", '{"any": [1]}')
+
+    text = chat(server, "Plain", prompt, False, response_format={"type": "json_object"})[0]
+
+    assert json.loads(text) == {"any": [1]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"), [({"type": "string"}, "Oslo"), ({"type": "array", "items": CITY}, [{"city": "Oslo"}])]
+)
+def test_a_response_format_need_not_be_an_object(server, script, schema, value):
+    text = chat(server, "Plain", script(json.dumps(value)), False, response_format=form(schema))[0]
+
+    assert json.loads(text) == value
+
+
+@pytest.mark.parametrize("asked", [form(CITY), {"type": "json_object"}], ids=["json_schema", "json_object"])
+def test_an_agent_that_keeps_a_plan_leaves_it_out_of_a_response_format(server, script, asked):
+    prompt = script(json.dumps({"plan": [{"step_name": "look", "checked": True}], "city": "Oslo"}))
+
+    text, _, error = chat(server, "Planner", prompt, False, response_format=asked)
+
+    assert error is None
+    assert json.loads(text) == {"city": "Oslo"}
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("functions", [{"name": "f"}]),
+        ("tool_choice", OFFERED),
+        ("function_call", {"name": "search_chats"}),
         ("tool_choice", "required"),
         ("n", 2),
-        ("stop", ["\n"]),
         ("logprobs", True),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "xml"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"name": "no schema"}}),
+        ("response_format", form({"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}})),
         ("modalities", ["audio"]),
         ("web_search_options", {}),
     ],
@@ -207,10 +323,10 @@ def test_features_that_are_not_served_are_refused_by_name(server, name, value):
     "more",
     [
         {"tools": [], "tool_choice": "auto", "n": 1, "logprobs": False, "response_format": {"type": "text"}},
-        {"temperature": 0.2, "max_tokens": 100, "user": "me"},
+        {"stop": [], "logit_bias": {}, "user": "me", "parallel_tool_calls": True, "metadata": {"chat": "1"}},
         dict.fromkeys("tools tool_choice n stop stream stream_options response_format web_search_options".split()),
     ],
-    ids=["defaults", "sampling", "nulls"],
+    ids=["defaults", "habits", "nulls"],
 )
 def test_settings_that_ask_for_nothing_are_taken(server, more):
     assert server.post(PATH, request("Plain", "Hello", **more)).status == 200

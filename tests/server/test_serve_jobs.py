@@ -23,8 +23,8 @@ def said(messages):
     return [each["content"] for each in messages if each["role"] != "system"]
 
 
-def test_a_plain_job_needs_no_token_and_finishes_by_itself(server):
-    answer = server.post("/Plain/run", {"prompt": "Hello"}, Authorization=None)
+def test_a_plain_job_finishes_by_itself(server):
+    answer = server.post("/Plain/run", {"prompt": "Hello"})
 
     run = server.ended(answer.json["run_id"])
     assert (answer.status, answer.json) == (200, {"status": "started", "agent": "Plain", "run_id": run["run_id"]})

@@ -98,7 +98,8 @@ def test_each_agent_is_a_tool_that_takes_inputs(exchange, modern):
 
     tools = {each["name"]: each for each in result["tools"]}
     assert list(tools) == ["Plain", "Planner", "Typed", "Worker"]
-    assert (tools["Plain"]["description"], tools["Plain"]["inputSchema"]["required"]) == ("Any question.", ["inputs"])
+    assert tools["Plain"]["description"].endswith("It takes: Any question.")
+    assert tools["Plain"]["inputSchema"]["required"] == ["inputs"]
     assert "outputSchema" not in tools["Plain"] and tools["Typed"]["outputSchema"]["required"] == ["embers"]
     assert ("resultType" in result) == modern
 
@@ -169,6 +170,27 @@ def test_protocol_errors_have_their_codes(server, stdio, sent, code, status):
 
 def test_what_is_not_json_is_a_parse_error(server, stdio):
     assert server.post("/mcp", b"{").json["error"]["code"] == stdio.exchange("{")[0]["error"]["code"] == -32700
+
+
+@pytest.mark.parametrize(
+    "text", ["{", "5", "[]", '{"jsonrpc": "2.0", "id": null, "method": "ping"}', '{"id": {}, "method": "ping"}']
+)
+def test_an_error_about_a_message_without_a_usable_id_has_no_id(server, stdio, text):
+    assert server.post("/mcp", text.encode()).json.keys() == {"jsonrpc", "error"}
+    assert stdio.exchange(text)[0].keys() == {"jsonrpc", "error"}
+
+
+@pytest.mark.parametrize("origin", [None, "http://localhost:6274", "https://127.0.0.1", "http://[::1]:9000"])
+def test_no_origin_or_one_on_this_machine_is_taken(server, origin):
+    assert post(server, message("ping"), Origin=origin).status == 200
+
+
+@pytest.mark.parametrize("origin", ["http://foreign.test", "http://localhost.foreign.test", "null", ""])
+def test_another_origin_is_refused_even_with_the_token(server, origin):
+    answer = post(server, message("ping"), Origin=origin)
+
+    assert (answer.status, answer.json.keys()) == (403, {"jsonrpc", "error"})
+    assert "Origin" in answer.json["error"]["message"]
 
 
 def test_odd_values_anywhere_get_an_answer_and_never_a_crash(server, stdio):
