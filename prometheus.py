@@ -1903,6 +1903,26 @@ def _suits_rule(keyword: str, value: Any) -> bool:
     return keyword != "multipleOf" or value > 0
 
 
+# Keywords with schemas inside them, which we pass on but don't check.
+_UNENFORCED_VALUES = (
+    "if then else contains additionalItems unevaluatedItems unevaluatedProperties"
+).split()
+_UNENFORCED_MAPS = ("patternProperties", "dependentSchemas", "dependencies")
+
+
+def _map_every_subschema(schema: _Json, change: Callable[[Any], Any]) -> _Json:
+    """`_map_subschemas`, also under the keywords that we don't check."""
+    result = _map_subschemas(schema, change)
+    for keyword, value in schema.items():
+        if keyword in _UNENFORCED_VALUES:
+            result[keyword] = change(value)
+        elif keyword in _UNENFORCED_MAPS and isinstance(value, dict):
+            result[keyword] = {name: change(item) for name, item in value.items()}
+        elif keyword == "items" and isinstance(value, list):  # a tuple, in older drafts
+            result[keyword] = [change(item) for item in value]
+    return result
+
+
 def _is_portable_pattern(pattern: Any) -> bool:
     """Model servers refuse Unicode classes, looking around, and named groups."""
     return isinstance(pattern, str) and not re.search(r"\\[pP]\{|\\u\{|\(\?[=!<]", pattern)
@@ -1923,7 +1943,9 @@ def _inline_refs(root: _Json, definitions: _Json) -> _Json:
             return schema
         dropped = ("$defs", "definitions", "$schema", "$id")
         kept = {keyword: value for keyword, value in schema.items() if keyword not in dropped}
-        result = _map_subschemas(kept, functools.partial(visit, trail))
+        result = _map_every_subschema(kept, functools.partial(visit, trail))
+        if not _is_portable_pattern(result.get("pattern", "")):
+            _add_remark(result, f"It must match the pattern {result.pop('pattern')}")
         reference = result.get("$ref", "")
         target = _follow_ref(root, reference) if reference else None
         if isinstance(target, dict):
@@ -1937,8 +1959,6 @@ def _inline_refs(root: _Json, definitions: _Json) -> _Json:
             result["$ref"] = f"#/$defs/{names[reference]}"
         elif reference:  # It leads nowhere, or to another document.
             del result["$ref"]
-        if not _is_portable_pattern(result.get("pattern", "")):
-            _add_remark(result, f"It must match the pattern {result.pop('pattern')}")
         if not all(map(_is_portable_pattern, result.get("patternProperties", ()))):
             del result["patternProperties"]
             result.pop("additionalProperties", None)
@@ -1983,7 +2003,8 @@ def _as_plain_object(schema: _Json) -> _Json:
                     forms[name].append(form)
         merged = {name: of[0] if len(of) == 1 else {"anyOf": of} for name, of in forms.items()}
         plain["properties"] = {**merged, **plain.get("properties", {})}
-        needs = [branch.get("required", []) for branch in branches]
+        stated = [branch.get("required") for branch in branches]
+        needs = [names if isinstance(names, list) else [] for names in stated]
         required = [*plain.get("required", ()), *itertools.chain(*needs)]
         if keyword != "allOf":
             shared = [name for name in needs[0] if all(name in need for need in needs)]
@@ -3859,6 +3880,7 @@ class _Codec:
         self.origin = f"{self.api} {server}"
         self.refused: frozenset[str] = frozenset()  # the fields of ours that it does not take
         self.bare_tools: frozenset[str] = frozenset()  # those whose schemas it does not take
+        self.answers_results = False  # It takes no user message right after a tool's result.
         self.alternate = False  # It never takes two messages of one role in a row.
 
     def changed(self, **attributes: Any) -> _Codec:
@@ -3928,6 +3950,8 @@ class _Codec:
 
     def encode_history(self, messages: Sequence[Message]) -> bytes:
         """The conversation as the inside of a JSON array."""
+        if self.answers_results:
+            messages = list(_with_results_answered(messages))
         if self.alternate:
             messages = _join_neighbours(messages, ("system", "user"))
         elif len(messages) > 1 and messages[1].role == "system":  # Most templates take only one.
@@ -4030,11 +4054,17 @@ class _Codec:
         """The codec with what the server asks us to change, if that is ours to change."""
         if not self.alternate and failure.says("roles must alternate"):  # Gemma's template
             return self.changed(alternate=True)
+        if not self.answers_results and failure.says("role .user. after role .tool"):  # Mistral
+            return self.changed(answers_results=True)
         if tool_name := self._refused_tool(failure, request):
             return self.changed(bare_tools=self.bare_tools | {tool_name})
         culprit = self._refused_field(failure, request)
         if culprit:
             return self.changed(refused=self.refused | {culprit})
+        # llama.cpp does not say which tool's schema it can't use.
+        names = frozenset(entry["function"]["name"] for entry in request.tools)
+        if names - self.bare_tools and failure.says("schema conversion failed"):
+            return self.changed(bare_tools=self.bare_tools | names)
         return None
 
     def _refused_tool(self, failure: _Failure, request: _Request) -> str | None:
@@ -4066,6 +4096,16 @@ class _Codec:
         if is_refusal or failure.says("response_format|json_schema|grammar"):
             return self.format_field if self.format_field in ours else None
         return None
+
+
+def _with_results_answered(messages: Sequence[Message]) -> Iterator[Message]:
+    """`messages`, with a word from the model wherever the user's would follow a tool's result."""
+    previous_role = None
+    for message in messages:
+        if previous_role == "tool" and message.role == "user":
+            yield Message("assistant", "I have the results.")
+        yield message
+        previous_role = message.role
 
 
 def _join_neighbours(messages: Sequence[Message], roles: tuple[str, ...]) -> list[Message]:
@@ -4575,7 +4615,9 @@ _CODECS: dict[str, type[_Codec]] = {
 }
 
 
-def _without_refused_parts(failure: _Failure, messages: Sequence[Message]) -> dict[int, Message]:
+def _without_refused_parts(
+    failure: _Failure, messages: Sequence[Message], is_unexplained: bool
+) -> dict[int, Message]:
     """Replacements, by index, for the earlier messages that keep a conversation from going on.
 
     Reasoning is sealed with one account's key, and a picture needs a model that can see.
@@ -4588,7 +4630,7 @@ def _without_refused_parts(failure: _Failure, messages: Sequence[Message]) -> di
     prompts = [index for index, m in enumerate(messages) if m.role == "user" and not m.by_runner]
     for index, message in enumerate(messages):
         if message.by_runner:  # A tool's picture may be refused in any words.
-            is_refused = is_blind or failure.status in (400, 415, 422)
+            is_refused = is_blind or (is_unexplained and failure.status in (400, 413, 415, 422))
         else:
             is_refused = is_blind and index < max(prompts, default=0)
         if is_sealed and message.origin:
@@ -4764,17 +4806,19 @@ class OpenAIModel:
                 request = request._replace(params=self._without(blamed, request.params, failure))
                 on_retry(reason, 0)
                 continue
-            if failure.is_overflow:
+            has_pictures = any(m.by_runner and m.images for m in request.messages)
+            if failure.is_overflow and not (failure.status == 413 and has_pictures):
                 if draft.filter and draft.filter.shown:
                     on_retry(failure.message, 0)
                 raise ContextOverflow(_brief(failure.message, 500))
             successor = codec.successor(failure) if self._may_switch_api else None
-            if replacements := _without_refused_parts(failure, request.messages):
+            better = successor or codec.adapted(failure, request)
+            if replacements := _without_refused_parts(failure, request.messages, not better):
                 request = request._replace(
                     messages=self._replace_messages(request.messages, replacements)
                 )
                 on_retry(reason, 0)
-            elif better := successor or codec.adapted(failure, request):
+            elif better:
                 codec = better
                 on_retry(reason, 0)
             elif suggested and failure.status in (400, 422):  # It may not say which it refuses.
@@ -7732,12 +7776,13 @@ class _ToolCalls:
                 raise _Stopped("failed") from None
             if not isinstance(error, PrometheusError):
                 _log_exception(f"The tool {call.name} has raised an exception.", error)
-            return self._fail(call, _explain(error), _seconds_since(started))
+            return self._fail(call, _explain(error), _seconds_since(started), context.images)
         extras = {"facts": context.facts, "pictures": context.images, **context.diff()}
         self._finish(call, content, context.failed, _seconds_since(started), extras)
 
-    def _fail(self, call: ToolCall, problem: str, seconds: float = 0) -> None:
-        self._finish(call, f"error: {_fix_surrogates(problem)}", True, seconds, {})
+    def _fail(self, call: ToolCall, problem: str, seconds: float = 0, images: Any = ()) -> None:
+        text = f"error: {_fix_surrogates(problem)}"
+        self._finish(call, text, True, seconds, {"pictures": images})
 
     def _finish(
         self, call: ToolCall, text: str, failed: bool, seconds: float, extras: _Json
@@ -11200,8 +11245,10 @@ class _Link:
         try:
             self.initialize()  # Servers on older SDKs exit on any other first message.
         except _RpcError:
-            if not self.discover(self.timeout):
-                raise
+            with suppress(ToolError):  # A gateway's answer to this would hide the server's own.
+                if self.discover(min(self.timeout, _MCP_PROBE_TIMEOUT)):
+                    return
+            raise
 
     def initialize(self) -> None:
         self.version = None
@@ -11359,7 +11406,8 @@ class _StdioLink(_Link):
             for name, value in os.environ.items()
             if name.upper() in _INHERITED_VARIABLES and not value.startswith("()")  # no function
         }
-        env.update({name: str(value) for name, value in (self.params.get("env") or {}).items()})
+        own = self.params.get("env") or {}
+        env = {name: str(value) for name, value in {**env, **own}.items() if value is not None}
         _secrets.remember(env)
         command = os.path.expanduser(self.params["command"])
         program = command if os.path.dirname(command) else _find_program(command, env.get("PATH"))
@@ -11501,7 +11549,12 @@ class _HttpLink(_Link):
             if "id" not in fields:
                 raise
         if inbox and self.version != _MODERN_VERSION:
-            self._resume_stream(inbox, headers, fields)
+            try:
+                self._resume_stream(inbox, headers, fields)
+            except _RpcError as error:  # The request was taken, so it must not be sent again.
+                raise ToolError(
+                    f"the reply broke off, so the outcome is unknown: {error}"
+                ) from None
         if inbox and inbox.empty():
             is_call = "name" in message["params"]
             meaning = ", so the outcome is unknown." if is_call else ". Check its url."
@@ -11602,8 +11655,14 @@ class _SseLink(_HttpLink):
         self.lose("closed its stream. Nothing was sent again; the next call reconnects.")
 
     def send(self, message: _Json, headers: Mapping[str, str]) -> None:
-        with self.request("POST", message, self.headers()) as response:
-            self.check_status(response)
+        try:
+            with self.request("POST", message, self.headers()) as response:
+                self.check_status(response)
+        except _RpcError as error:
+            if self.version and error.status in (400, 401, 404) and error.code != _INVALID_PARAMS:
+                self.lost = _SESSION_EXPIRED
+                self.close()
+            raise
 
     def close(self) -> None:
         super().close()
@@ -11906,6 +11965,7 @@ class _MCPServer(_ToolServer):
             try:
                 check_not_closed()
                 link.open()
+                check_not_closed()
                 return link
             except BaseException as error:
                 link.close()
@@ -12352,7 +12412,8 @@ def _narrow(tool_filter: _Json, key: str, names: list[Any]) -> None:
 
 
 def _is_server_entry(entry: Any) -> bool:
-    return isinstance(entry, dict) and bool(entry.keys() & {"command", "url", "serverUrl"})
+    keys = ("command", "url", "serverUrl", "httpUrl")
+    return isinstance(entry, dict) and any(key in entry for key in keys)
 
 
 def _server_from_json(name: str, entry: Any, project: Path) -> _MCPServer:
