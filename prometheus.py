@@ -4651,6 +4651,15 @@ def _home_api(base_url: str) -> str | None:
 _suggested_params: contextvars.ContextVar[_Json | None]
 _suggested_params = contextvars.ContextVar("suggested_params", default=None)
 _TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_output_tokens"}
+_SYNONYMS = (  # Each of these sets is one setting, under the names that the APIs have for it.
+    _TOKEN_LIMITS,
+    {"stop", "stop_sequences"},
+    {"reasoning_effort", "reasoning", "output_config", "effort"},
+)
+
+
+def _names_of(param: str) -> set[str]:
+    return next((names for names in _SYNONYMS if param in names), {param})
 
 
 def _blamed_params(failure: _Failure, names: Iterable[str]) -> list[str]:
@@ -4659,9 +4668,9 @@ def _blamed_params(failure: _Failure, names: Iterable[str]) -> list[str]:
         return []
     blamed = []
     for name in names:
-        spelling = r"max_\w*tokens" if name in _TOKEN_LIMITS else f"{name}(_sequences)?"
+        is_named = failure.says(rf"\b({'|'.join(_names_of(name))})\b")
         # Some servers count the room that is asked for the answer as a part of the prompt.
-        if failure.says(rf"\b{spelling}\b") or (failure.is_overflow and name in _TOKEN_LIMITS):
+        if is_named or (failure.is_overflow and name in _TOKEN_LIMITS):
             blamed.append(name)
     return blamed
 
@@ -4851,8 +4860,8 @@ class OpenAIModel:
             return self.params
         params = dict(self.params)
         for name, value in suggested.items():
-            rivals = _TOKEN_LIMITS if name in _TOKEN_LIMITS else {name}
-            if rivals.isdisjoint(params) and (name, value) not in self._refused_suggestions:
+            is_open = _names_of(name).isdisjoint(params)
+            if is_open and (name, value) not in self._refused_suggestions:
                 with suppress(ConfigError):  # The API has no such parameter.
                     self._codec.translate({name: value})
                     params[name] = value
@@ -4865,7 +4874,7 @@ class OpenAIModel:
             value = params.pop(name)
             if name == "max_tokens" and failure.says("use .?max_completion_tokens"):
                 params["max_completion_tokens"] = value
-            elif not failure.is_overflow:
+            elif len(blamed) == 1 and not failure.is_overflow:  # Else it may be fine another time.
                 self._refused_suggestions.append((name, value))
         return params
 
@@ -15241,7 +15250,8 @@ class _Exchange:
     def serve(self, on_received: Callable[[], object]) -> None:
         """Answer, whatever happens. `on_received` is called once the whole request is in."""
         self.headers = self.handler.headers
-        self.path, _, query = self.handler.path.partition("?")
+        target = re.sub(r"^https?://[^/]*", "", self.handler.path)  # Proxies may send a whole URL.
+        self.path, _, query = target.partition("?")
         self.query = dict(parse_qsl(query, keep_blank_values=True))
         try:
             self._read_body()
@@ -15706,6 +15716,10 @@ class _ChatAnswer(NamedTuple):
     usage: _Json
 
 
+def _keeps_a_plan(exchange: _Exchange, agent: str) -> bool:
+    return isinstance(exchange.jobs.runner(agent).prepared.strategy, _Plan)
+
+
 def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listener) -> _ChatAnswer:
     """Do a run for a chat client. Raises _Refusal if OpenAI's terms have no word for its end."""
 
@@ -15724,8 +15738,7 @@ def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listen
     output = run["output"]
     text = "" if output is None else _as_text(output)
     if task.schema is not None and run["status"] == "completed":
-        keeps_a_plan = isinstance(exchange.jobs.runner(agent).prepared.strategy, _Plan)
-        if keeps_a_plan and "plan" not in task.schema.get("properties", ()):
+        if _keeps_a_plan(exchange, agent) and "plan" not in task.schema.get("properties", ()):
             del output["plan"]  # The client has not asked for it.
         text = _dumps(output)
     return _ChatAnswer(text, _FINISH_REASONS[run["status"]], usage)
@@ -15749,6 +15762,11 @@ def _post_chat(exchange: _Exchange) -> None:
     agent = request["model"]
     _require_agent(exchange, agent)
     task = _chat_task(request)
+    if task.schema is not None and _keeps_a_plan(exchange, agent):
+        plan = task.schema.get("properties", {}).get("plan", {"type": "array"})
+        if task.schema.get("type") != "object" or plan.get("type") != "array":
+            problem = f"{agent} keeps a plan, so ask for an object without a field named plan."
+            raise _Refusal(400, problem, param="response_format")
     head = {"id": f"chatcmpl-{_new_id()}", "created": int(time.time()), "model": agent}
     if request.get("stream"):
         with_usage = bool((request.get("stream_options") or {}).get("include_usage"))
@@ -15911,7 +15929,9 @@ def _listen(jobs: _Jobs, host: str, port: int, access: _Access) -> ThreadingHTTP
                 free_connections.release()
 
         def handle_one_request(self) -> None:
-            cast(io.BufferedReader, self.rfile).peek(1)  # Idle time is no part of the request's.
+            # This waits, so that idle time is no part of the request's.
+            if cast(io.BufferedReader, self.rfile).peek(2).startswith(b"\r\n"):
+                self.rfile.read(2)  # Old clients send a line end after a body.
             # The time is for the whole request. A limit on each read would let it trickle.
             deadline = _CancelScope(_CLIENT_TIMEOUT, on_stop=lambda: _hang_up(self.connection))
             with ExitStack() as self.receiving:
