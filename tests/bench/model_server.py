@@ -1,4 +1,4 @@
-"""A scripted Chat Completions server on the loopback interface, in a process of its own.
+"""A scripted model server on the loopback interface, in a process of its own.
 
     with model_server.serve() as base_url:
         ...
@@ -14,6 +14,8 @@ The prompt holds the script, such as "script calls=5 delay_ms=100":
 The answer is "w1 w2 ... saw-N". N counts "tool-result" in the request, so that a client can prove
 that it sent every result back. The server keeps no state, and searches a request without parsing
 it, which keeps long histories cheap.
+
+It speaks Chat Completions. It also speaks Responses and Messages, but always streams those.
 """
 
 import asyncio
@@ -25,11 +27,14 @@ import subprocess
 import sys
 
 SCRIPT = re.compile(rb"script((?: \w+=[\w./-]+)+)")
-ASSISTANT = re.compile(rb'"role": ?"assistant"')
+ASSISTANT = re.compile(rb'"role": ?"assistant"|"type": ?"function_call"')
 STREAM = re.compile(rb'"stream": ?true')
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 ENVELOPE = {"id": "chatcmpl-1", "created": 1700000000, "model": "m"}
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
+TOKENS = {"input_tokens": 100, "output_tokens": 10}
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+STREAM_END = b"0\r\n\r\n"
 
 
 @contextlib.contextmanager
@@ -74,8 +79,8 @@ def whole_response(words, calls):
     return head % len(body) + body
 
 
-def frame(data):
-    event = f"data: {data}\n\n".encode()
+def frame(data, head=""):
+    event = f"{head}data: {data}\n\n".encode()
     return b"%x\r\n%s\r\n" % (len(event), event)
 
 
@@ -94,29 +99,85 @@ def word_frames(words):
 
 def streamed_response(words, calls):
     parts = [
-        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n",
+        STREAM_HEAD,
         delta_frame({"role": "assistant", "content": ""}),
         word_frames(words),
         *(delta_frame({"tool_calls": [{"index": n, **call}]}) for n, call in enumerate(calls)),
         delta_frame({}, "tool_calls" if calls else "stop"),
         chunk_frame(choices=[], usage=USAGE),
         frame("[DONE]"),
-        b"0\r\n\r\n",
+        STREAM_END,
     ]
     return b"".join(parts)
+
+
+def named_stream(events):
+    frames = (frame(json.dumps(event), f"event: {event['type']}\n") for event in events)
+    return b"".join([STREAM_HEAD, *frames, STREAM_END])
+
+
+def responses_stream(words, calls):
+    if calls:
+        (call,) = calls
+        item = {"type": "function_call", "id": "fc_1", "call_id": call["id"], **call["function"]}
+        early = {**item, "arguments": ""}
+    else:
+        content = [{"type": "output_text", "text": "".join(words), "annotations": []}]
+        item = {"type": "message", "id": "msg_1", "role": "assistant", "content": content}
+        early = {**item, "content": []}
+    usage = {**TOKENS, "total_tokens": 110}
+    whole = {"id": "resp_1", "model": "m", "status": "completed", "output": [item], "usage": usage}
+    place = {"item_id": item["id"], "output_index": 0, "content_index": 0, "logprobs": []}
+    events = [
+        {"type": "response.created", "response": {"id": "resp_1", "status": "in_progress"}},
+        {"type": "response.output_item.added", "output_index": 0, "item": early},
+        *({"type": "response.output_text.delta", "delta": word, **place} for word in words),
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+        {"type": "response.completed", "response": whole},
+    ]
+    return named_stream({**event, "sequence_number": n} for n, event in enumerate(events))
+
+
+def messages_stream(words, calls):
+    if calls:
+        (call,) = calls
+        block = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": {}}
+        deltas = [{"type": "input_json_delta", "partial_json": call["function"]["arguments"]}]
+    else:
+        block = {"type": "text", "text": ""}
+        deltas = [{"type": "text_delta", "text": word} for word in words]
+    message = {"id": "msg_1", "role": "assistant", "model": "m", "content": [], "usage": TOKENS}
+    end = {"stop_reason": "tool_use" if calls else "end_turn"}
+    events = [
+        {"type": "message_start", "message": message},
+        {"type": "content_block_start", "index": 0, "content_block": block},
+        *({"type": "content_block_delta", "index": 0, "delta": delta} for delta in deltas),
+        {"type": "content_block_stop", "index": 0},
+        {"type": "message_delta", "delta": end, "usage": TOKENS},
+        {"type": "message_stop"},
+    ]
+    return named_stream(events)
+
+
+def responder(head, body):
+    if head.startswith(b"POST /v1/responses"):
+        return responses_stream
+    if head.startswith(b"POST /v1/messages"):
+        return messages_stream
+    return streamed_response if STREAM.search(body) else whole_response
 
 
 async def handle(reader, writer):
     """Answer the requests of one kept-alive connection, each with a single write."""
     with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError, asyncio.CancelledError):
         while True:
-            length = LENGTH.search(await reader.readuntil(b"\r\n\r\n"))
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = LENGTH.search(head)
             body = await reader.readexactly(int(length[1]) if length else 0)
             delay, words, calls = follow_script(body)
             if delay:
                 await asyncio.sleep(delay)
-            respond = streamed_response if STREAM.search(body) else whole_response
-            writer.write(respond(words, calls))
+            writer.write(responder(head, body)(words, calls))
             await writer.drain()
 
 

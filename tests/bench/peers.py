@@ -21,11 +21,15 @@ import venvs
 
 MEASURE = Path(__file__).resolve().parent / "clients" / "measure.py"
 CLIENTS = ["prometheus", "bare", *venvs.PEERS]
-WORKS = ["turn", "long", "chunk", "start", "cli", "many"]
+WORKS = ["turn", "long", "chunk", "responses", "messages", "start", "cli", "many"]
+# Only Prometheus has these rows. Each is set against the others' figure for the row it maps to.
+SET_AGAINST = {"responses": "chunk", "messages": "chunk", "cli": "start", "module": "start"}
 ROWS = {
     "turn": "CPU a turn, 6-turn runs (ms)",
     "long": "CPU a turn, 101-turn run (ms)",
-    "chunk": "CPU a streamed chunk (µs)",
+    "chunk": "CPU a streamed chunk, Chat Completions (µs)",
+    "responses": "CPU a streamed chunk, Responses (µs)",
+    "messages": "CPU a streamed chunk, Messages (µs)",
     "start": "Start to answer, imported (ms)",
     "memory": "Peak memory of that (MB)",
     "cli": "Start to answer, `python prometheus.py run` (ms)",
@@ -114,6 +118,9 @@ def sample(name, work, python, options):
     """Measure one client at one work; give its figures by row."""
     if work == "cli" and name == "prometheus":
         return sample_cli(python, options)
+    if work in ("responses", "messages"):
+        options = {**options, "env": {**options["env"], "BENCH_API": work}}
+        return {work: sample(name, "chunk", python, options)["chunk"]}
     command = [python, MEASURE, "with_" + name.replace("-", "_"), work]
     if work == "start":
         peaks, elapsed = launches(command, options)
@@ -121,15 +128,14 @@ def sample(name, work, python, options):
     return {work: float(first_line(command, options)[0])}
 
 
+def counterpart(name, row):
+    return row if name == "prometheus" else SET_AGAINST.get(row, row)
+
+
 def plan(names, works):
-    """List a repeat's (client, work) pairs. The command line is set against the others' start."""
-    pairs = [
-        (name, "start" if work == "cli" and name != "prometheus" else work)
-        for work in works
-        for name in names
-        if (name, work) not in LEFT_OUT
-    ]
-    return list(dict.fromkeys(pairs))
+    """List a repeat's (client, work) pairs."""
+    pairs = [(name, counterpart(name, work)) for work in works for name in names]
+    return [pair for pair in dict.fromkeys(pairs) if pair not in LEFT_OUT]
 
 
 def collect(pairs, repeats, options):
@@ -175,7 +181,7 @@ def table(medians, names, works):
     for row, title in ROWS.items():
         if {"memory": "start", "module": "cli"}.get(row, row) not in works:
             continue
-        keys = {n: ("start" if row in ("cli", "module") and n != "prometheus" else row, n) for n in names}
+        keys = {n: (counterpart(n, row), n) for n in names}
         figures = {name: medians[key] for name, key in keys.items() if key in medians}
         cells = [number(figures[name]) if name in figures else "-" for name in names]
         lines.append([title, *cells, *ratios(figures)])

@@ -1,10 +1,12 @@
 """Prometheus, as a library."""
 
+import os
+
 from toolbox import API_KEY, BASE_URL, MAX_TURNS, TOOLS
 
 from prometheus import AgentRunner, OpenAIModel
 
-model = OpenAIModel("m", base_url=BASE_URL, api_key=API_KEY)
+model = OpenAIModel("m", base_url=BASE_URL, api_key=API_KEY, api=os.environ.get("BENCH_API"))
 runner = AgentRunner(model, tools=TOOLS, max_turns=MAX_TURNS)
 
 
