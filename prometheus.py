@@ -1051,6 +1051,35 @@ def _start_detached(work: Callable[..., object], *args: Any) -> threading.Thread
     return _outside_any_run(_start_thread, work, *args)
 
 
+class _SpareThreads:
+    """Threads for short jobs. Each is kept for a while, since starting one costs half a turn."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], object]]] = []  # each one's inbox
+        _after_fork(self._idle.clear)
+
+    def start(self, work: Callable[[], object]) -> None:
+        """Begin `work` at once, in another thread and with our context variables."""
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            _start_detached(self._serve, inbox)
+        inbox.put(functools.partial(contextvars.copy_context().run, work))
+
+    def _serve(self, inbox: queue.SimpleQueue[Callable[[], object]]) -> None:
+        while True:
+            try:
+                inbox.get(timeout=2)()
+                self._idle.append(inbox)
+            except queue.Empty:
+                with suppress(ValueError):  # It has just been taken, and a job is on its way.
+                    return self._idle.remove(inbox)
+
+
+_spare_threads = _SpareThreads()
+
+
 def _run_parallel(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
     """Do `jobs` in parallel, and return their results. A job that ignores a stop is left behind."""
     around = _current_scope.get()
@@ -1073,7 +1102,7 @@ def _run_parallel(jobs: Sequence[Callable[[], _T]]) -> list[_T]:
 
     with _CancelScope(on_stop=lambda: progress.put(None)) as scope:
         for _ in range(min(len(jobs), _MAX_PARALLEL)):
-            _start_thread(work)
+            _spare_threads.start(work)
         while len(results) + len(errors) < len(jobs):
             has_stopped = scope.reason is not None
             try:
@@ -5484,16 +5513,20 @@ class _Room:
             shown = [
                 replace(first, content=_clipped_value(first.content, length), tool_calls=calls)
             ]
-        for result in exchange[1:]:
+        kept = 0 if number < self.results else length or 0
+        return [*shown, *(self._shortened(result, kept) for result in exchange[1:])]
+
+    def _shortened(self, result: Message, length: int) -> Message:
+        """A result, cut to `length`. It keeps this form, which every later view asks for again."""
+        key = ("shortened", length, self.recall)
+        if key not in result.encodings:
             advice = f' {self.recall}(id="{result.tool_call_id}") gets them back.'
-            content = _clipped_value(
-                result.content, 0 if number < self.results else length or 0, advice
-            )
-            if content != result.content or length is not None:
-                facts = {"masked": True} if "masked" in (result.facts or ()) else None
-                result = replace(result, content=content, facts=facts)
-            shown.append(result)
-        return shown
+            content = _clipped_value(result.content, length, advice)
+            if content == result.content:
+                return result
+            facts = {"masked": True} if "masked" in (result.facts or ()) else None
+            result.encodings[key] = replace(result, content=content, facts=facts)
+        return cast(Message, result.encodings[key])
 
 
 class _Conversation:
@@ -6662,11 +6695,12 @@ class _RunStore:
     def _add(self, run_id: str, agent: str, task: _Task, server: str | None) -> None:
         """Add a queued run with its history, unless it is there."""
         title = _brief(_secrets.mask(task.prompt[:2000]), 200)
+        data = _stored({**vars(task), "history": []}) if server else "{}"  # Else it starts now.
         self._db.query(
             "INSERT OR IGNORE INTO runs "
             "(id, agent, status, session, started, prompt, task, server) "
-            "VALUES (?, ?, 'queued', ?, ?, ?, '{}', ?)",
-            *(run_id, agent, task.session, time.time(), title, server),
+            "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?)",
+            *(run_id, agent, task.session, time.time(), title, data, server),
         )
         has_none = "SELECT 1 FROM runs WHERE id = ? AND history IS NULL"
         if task.history and self._db.query(has_none, run_id):
@@ -6683,9 +6717,8 @@ class _RunStore:
         unless: Sequence[str] = (),
     ) -> None:
         """The one place where a run's status changes: `only` from some, or `unless` it is one."""
-        ((current,),) = self._db.query("SELECT status FROM runs WHERE id = ?", run_id) or [
-            ("gone",)
-        ]
+        rows = self._db.query("SELECT status FROM runs WHERE id = ?", run_id)
+        current = rows[0][0] if rows else "gone"
         if (only and current not in only) or current in (*unless, "gone"):
             raise _Busy(f"run {run_id} can't become {status}: it is {current}.")
         leaves_queue = "" if status in _UNFINISHED else ", server = NULL"
@@ -6700,10 +6733,9 @@ class _RunStore:
 
     def enqueue(self, run_id: str, agent: str, task: _Task, server: str) -> None:
         """Add a run to a server's queue. A durable one is on the disk when this returns."""
-        with self._db.transaction():
-            self._db.check_in_place()
+        self._db.check_in_place()
+        with self._db.transaction() if task.history else nullcontext():
             self._add(run_id, agent, task, server)
-            self._set_task(run_id, task)
         if task.durable:
             self._db.sync()
 
@@ -17718,6 +17750,7 @@ def _serve_command(cli: _Invocation) -> int:
         raise ConfigError(f"{folder} has no agents to serve. Make one with `init NAME`.")
     _require_a_model(cli.project)
     _raise_file_limit()
+    _tune_for_many_threads()
     jobs = _Jobs(cli.project, cli.open_journal(), cli.args.workers)
     with _Interrupt() as interrupt:
         cli.stack.callback(jobs.stop)
@@ -17725,6 +17758,14 @@ def _serve_command(cli: _Invocation) -> int:
         while thread.is_alive() and not interrupt.is_set():
             thread.join(0.1)
     return 0
+
+
+def _tune_for_many_threads() -> None:
+    """Python's defaults suit a few threads. With hundreds, they waste a fifth of the CPU."""
+    import gc
+
+    gc.set_threshold(20_000)
+    sys.setswitchinterval(0.02)
 
 
 def _start_stdio(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
