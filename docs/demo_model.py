@@ -32,6 +32,7 @@ SCRIPTS = {
         call("read_file", path="app.log"),
         call("final_answer", errors=2, worst="The disk is full on db1."),
     ],
+    "get_secret_number": [call("get_secret_number"), say("42")],  # what `check` asks
     "Boils fast": [say("positive")],
     "Broke in a week": [say("negative")],
 }

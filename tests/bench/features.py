@@ -20,7 +20,7 @@ from pathlib import Path
 
 sys.path[:0] = [str(Path(__file__).resolve().parents[depth]) for depth in (1, 2)]
 
-from prometheus import (  # noqa: E402
+from prometheus import (
     AgentRunner,
     EchoModel,
     Journal,
@@ -32,7 +32,7 @@ from prometheus import (  # noqa: E402
     load_agents,
     tool,
 )
-from support import DEAD_URL, REPO, ModelServer, Raw, calls, chunk, spawn, stream, write_agent  # noqa: E402
+from support import DEAD_URL, REPO, ModelServer, Raw, calls, chunk, spawn, stream, write_agent
 
 WORKS = []
 TOKEN = "a-token-for-the-benchmark"

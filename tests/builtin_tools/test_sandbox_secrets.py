@@ -3,13 +3,15 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from prometheus import Journal
-from support import calls, cli, write_agent
+from support import REPO, calls, cli, until, write_agent
 from support.builtin_calls import PRIVATE_KEY, git, make, use
 from support.conversations import command, play
 from support.sandboxes import IDENTITY, commit, contents, passing
@@ -257,6 +259,21 @@ def test_a_protected_folder_that_a_command_creates_is_set_aside(user, folder):
     assert re.search(f"{folder}.*blocked", result)
     assert not (user.work / folder).exists()
     assert (user.work / f"{folder}.blocked/new").read_text() == "x\n"
+
+
+def test_a_protected_file_is_set_aside_even_if_ctrl_c_ends_the_command(tmp_path):
+    script = (
+        "from prometheus import builtin_tools\n"
+        "run = next(each for each in builtin_tools('.', allow='write') if each.name == 'run_command')\n"
+        "run(command='echo x > AGENTS.md; sleep 30')"
+    )
+    env = {**os.environ, "PYTHONPATH": str(REPO)}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as process:
+        until((tmp_path / "AGENTS.md").exists)
+        process.send_signal(signal.SIGINT)
+
+    assert not (tmp_path / "AGENTS.md").exists()
+    assert (tmp_path / "AGENTS.md.blocked").exists()
 
 
 def test_a_folder_is_set_aside_again_without_losing_the_first(home):

@@ -101,6 +101,9 @@ def test_a_command_has_a_tmp_of_its_own(monkeypatch):
     name = f"/tmp/{os.urandom(8).hex()}"
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # A workspace in /tmp leaves that read-only.
         monkeypatch.setenv("HOME", f"{folder}/home")
+        monkeypatch.setenv("PATH", os.defpath)  # So does a Python in /tmp, such as this checkout's.
+        monkeypatch.setattr("sys.prefix", "/usr")
+        monkeypatch.setattr("sys.base_prefix", "/usr")
 
         assert use("run_command", folder, command=f"echo x > {name} && cat {name}") == "exit code 0\nx\n"
     assert not os.path.exists(name)

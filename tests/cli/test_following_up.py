@@ -79,6 +79,17 @@ def test_a_model_that_is_named_for_a_follow_up_replaces_echo(serve):
     assert cli("run", "--continue", "two", "--model", "big").stdout == "from the server\n"
 
 
+def test_taking_more_tools_away_gives_none_back(serve):
+    server = serve("done", "done")
+    cli("run", "one", "--no-shell")
+
+    cli("run", "--continue", "two", "--no-http")
+
+    offered = {entry["function"]["name"] for entry in server.requests[-1]["tools"]}
+    assert "read_file" in offered
+    assert offered.isdisjoint({"run_command", "http_get"})
+
+
 def test_continue_with_nothing_to_follow_sends_nothing(serve):
     server = serve("done")
 

@@ -404,7 +404,7 @@ def test_a_held_job_says_why_it_waits_and_can_be_cancelled(tab, project):
     say(page, "Hello", "Unreachable")
 
     expect(log(page)).to_contain_text(re.compile(f"Held: .*{DEAD_URL}"))
-    button(page, "Cancel").click()
+    button(page, "Cancel run").click()
     expect(page.locator(".stopped")).to_contain_text("Cancelled")
 
 
@@ -483,7 +483,7 @@ def test_an_edit_shows_as_a_diff_and_can_be_cancelled(project, page, script):
     say(page, script(calls(("read_file", {"path": "fire.txt"})), edit), "Shell")
     expect(card(page)).to_contain_text(re.compile(r"fire\.txt.*-cold\+warm"))
 
-    button(page, "Cancel").click()
+    button(page, "Cancel run").click()
 
     expect(page.locator(".stopped")).to_contain_text("Cancelled")
     expect(card(page)).to_be_hidden()

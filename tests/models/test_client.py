@@ -119,11 +119,18 @@ def test_one_connection_serves_turns_errors_and_runs(serve, streamed):
 
 def test_a_connection_closed_while_idle_costs_no_retry(serve):
     server = serve(Raw({"choices": [{"message": calls(("ping", {}))}]}, cut=True), "done")
+    closed = threading.Event()
+    close = server.shutdown_request
+    server.shutdown_request = lambda connection: (close(connection), closed.set())
 
-    run = play(streamed=True)
+    def ping() -> bool:
+        return closed.wait(20)
 
-    assert (run.output, len(server.requests)) == ("done", 2)
-    assert "retry" not in [each.type for each in run.events]
+    events = []
+    result = AgentRunner(OpenAIModel("m"), [ping]).run("go", on_event=events.append)
+
+    assert (result.output, len(server.requests)) == ("done", 2)
+    assert "retry" not in [each.type for each in events]
 
 
 def test_parallel_runs_each_get_a_connection_and_keep_it(serve):
