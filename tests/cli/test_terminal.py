@@ -233,7 +233,11 @@ def test_a_paste_is_one_message_and_a_backslash_continues_a_line(serve, terminal
     server = serve("Noted.")
     screen = terminal()
 
-    screen.expect("> ", "\x1b[200~/app/x.py:\r\tif a: \\\r\r  é\x1b[201~ why?\r")
+    screen.expect("> ")
+    paste = "/app/x.py:\r\tif a: \\\r\r  é"
+    if "\x1b[?2004h" in screen.text:  # A terminal marks a paste only when asked to, and libedit does not ask.
+        paste = f"\x1b[200~{paste}\x1b[201~"
+    screen.type(f"{paste} why?\r")
     screen.expect("Noted.")
     screen.expect("> ", "one\r\r  two\rexit\r")  # from a terminal that does not mark a paste
     screen.expect("Noted.")

@@ -6,7 +6,6 @@ import stat
 import pytest
 
 from support.served_project import Project, clean_environment, running
-from support.terminals import Terminal
 
 JOB = {"prompt": "Hello"}
 PRIVATE = [
@@ -54,6 +53,8 @@ def test_a_log_gets_the_place_of_the_token_and_never_the_token(server):
 
 
 def test_a_terminal_gets_the_token_in_a_link_and_a_curl_line(server):
+    from support.terminals import Terminal  # Windows has none.
+
     terminal = Terminal("serve", "--port", 0, cwd=server.project.path, env=clean_environment())
     server.project.processes.append(terminal.process)
 
