@@ -32,7 +32,7 @@ class CrampedProject(Project):
         self.state = Path(f"/proc/{holder.pid}/cwd/.prometheus")
 
     def spawn(self, *args, env=(), **options):
-        env = clean_environment(self.model.url, PYTHONPATH=str(REPO))
+        env = clean_environment(self.model.url, PYTHONPATH=str(REPO), **dict(env))
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         command = [*self.enter, sys.executable, "-m", "prometheus", *map(str, args)]
         self.processes.append(subprocess.Popen(command, env=env, text=True, **options))
@@ -110,7 +110,7 @@ def test_a_format_1_journal_is_left_whole_until_there_is_room_to_migrate_it(proj
 @pytest.mark.parametrize("cure", ["free space", "prune"])
 def test_a_job_is_refused_or_done_and_the_server_recovers(project, cure):
     project.use(50, 20_000)
-    server = project.serve("--workers", 4, env={"PROMETHEUS_TOKEN": "made-up-token-1"})
+    server = project.serve("--workers", 4, PROMETHEUS_TOKEN="made-up-token-1")
     gate = Gate(calls(("count", {})))
     accepted = [server.start("Worker", project.script(gate, "done")) for _ in range(10)]
     gate.reached()

@@ -650,4 +650,4 @@ def test_it_fits_in_light_and_dark_and_on_a_narrow_screen(server, page, script, 
     assert len(backgrounds) == 2
     button(page, "☰ 1 waiting").click()
     row(page, "Who stole it?").click()
-    expect(log(page).get_by_text("no such model")).to_be_in_viewport()
+    expect(log(page).get_by_text("answered 404: no such model")).to_be_in_viewport()
