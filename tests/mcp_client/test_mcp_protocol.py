@@ -172,6 +172,7 @@ def test_a_call_that_times_out_is_an_error_and_is_not_repeated(kind):
     def attempt():  # On a busy machine, the time can run out before the call is sent.
         with contextlib.suppress(ToolError):
             said.append(call(server, "hang"))
+        server.timeout += 0.15  # A slow start needs more.
         return logged("tools/call")
 
     said = []

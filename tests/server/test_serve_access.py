@@ -1,6 +1,7 @@
 """Who gets in, and what a malformed request is told."""
 
 import json
+import shlex
 import stat
 
 import pytest
@@ -48,7 +49,9 @@ def test_the_token_is_kept_privately(server):
 
 
 def test_a_log_gets_the_place_of_the_token_and_never_the_token(server):
-    assert f"Authorization: Bearer $(cat {server.project.path}/.prometheus/token)" in server.log.read_text()
+    place = shlex.quote(str(server.project.path / ".prometheus/token"))
+
+    assert f"Authorization: Bearer $(cat {place})" in server.log.read_text()
     assert server.token not in server.log.read_text()
 
 
