@@ -2036,13 +2036,13 @@ def _as_plain_object(schema: _Json) -> _Json:
         plain["properties"] = {**merged, **plain.get("properties", {})}
         stated = [branch.get("required") for branch in branches]
         needs = [names if isinstance(names, list) else [] for names in stated]
-        required = [*plain.get("required", ()), *itertools.chain(*needs)]
-        if keyword != "allOf":
-            shared = [name for name in needs[0] if all(name in need for need in needs)]
-            required = [*plain.get("required", ()), *shared]
+        if keyword == "allOf":
+            needed = list(itertools.chain(*needs))
+        else:
+            needed = [name for name in needs[0] if all(name in need for need in needs)]
             if all(needs) and needs.count(needs[0]) < len(needs):
                 _add_remark(plain, f"Give one of these sets of arguments: {_dumps(needs)}.")
-        plain["required"] = list(dict.fromkeys(required))
+        plain["required"] = list(dict.fromkeys([*plain.get("required", ()), *needed]))
     return plain
 
 
@@ -6356,6 +6356,11 @@ _RUN_COLUMNS = ", ".join(_RunRow._fields)
 _STATUSES = (*typing.get_args(_StopReason), *_UNFINISHED)
 
 
+def _stored_task(task: _Task) -> str:
+    """A task as its run's row holds it. Its history is kept apart, among the shared texts."""
+    return _stored(vars(task) | {"history": []})
+
+
 class _RunFilter(NamedTuple):
     """Which runs are wanted. `text` is to be in their prompt, and `since` is a time."""
 
@@ -6693,7 +6698,7 @@ class _RunStore:
     def _add(self, run_id: str, agent: str, task: _Task, server: str | None) -> None:
         """Add a queued run with its history, unless it is there."""
         title = _brief(_secrets.mask(task.prompt[:2000]), 200)
-        data = _stored({**vars(task), "history": []}) if server else "{}"  # Else it starts now.
+        data = _stored_task(task) if server else "{}"  # Else it starts now.
         self._db.query(
             "INSERT OR IGNORE INTO runs "
             "(id, agent, status, session, started, prompt, task, server) "
@@ -6724,7 +6729,7 @@ class _RunStore:
         self._db.query(query, status, summary and _stored(summary), run_id)
 
     def _set_task(self, run_id: str, task: _Task) -> None:
-        data = _stored({**vars(task), "history": []})
+        data = _stored_task(task)
         self._db.query("UPDATE runs SET task = ? WHERE id = ?", data, run_id)
 
     # -- Steering a run that nobody drives
@@ -11202,6 +11207,10 @@ class _RpcError(ToolError):
         self.status = status
         self.data = data if isinstance(data, dict) else {}
 
+    def may_mean_lost_session(self) -> bool:
+        """For a lost session the specification says 404, but servers answer 400 and 401 too."""
+        return self.status in (400, 401, 404) and self.code != _INVALID_PARAMS
+
     def reply(self, request_id: Any) -> _Json:
         """The error as the answer to a request."""
         error = {"code": self.code, "message": str(self)}
@@ -11616,8 +11625,7 @@ class _HttpLink(_Link):
             moved = urljoin(self.url, response.headers["Location"])
             error = f"it redirects to {moved}; if you trust that address, make it the url"
         refusal = self.refusal(error or response.reason, response.status)
-        # For a lost session the specification says 404, but servers answer 400 and 401 too.
-        if self.session and response.status in (400, 401, 404) and refusal.code != _INVALID_PARAMS:
+        if self.session and refusal.may_mean_lost_session():
             self.lost = _SESSION_EXPIRED
         raise refusal
 
@@ -11694,7 +11702,7 @@ class _SseLink(_HttpLink):
             with self.request("POST", message, self.headers()) as response:
                 self.check_status(response)
         except _RpcError as error:
-            if self.version and error.status in (400, 401, 404) and error.code != _INVALID_PARAMS:
+            if self.version and error.may_mean_lost_session():
                 self.lost = _SESSION_EXPIRED
                 self.close()
             raise
