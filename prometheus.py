@@ -15,6 +15,7 @@ Where to add things:
     a model API       a subclass of `_Codec`, listed in `_CODECS`; users pass its `api`
     an HTTP route     a function under `@_route`
     a command         a function under `@_command`, and any new flag in `_FLAGS`
+    a setting         a field of `_Settings`, which says whether it is a flag, a key or both
 
 The names in `__all__` are public. Each section uses only the sections above it.
 
@@ -35,20 +36,27 @@ The names in `__all__` are public. Each section uses only the sections above it.
     15. Workspace
     16. Built-in tools
     17. MCP client
-    18. Agent folders
-    19. Jobs
-    20. MCP server
-    21. Web page
-    22. HTTP server
-    23. Terminal
-    24. Batches
-    25. Command line
+    18. Settings
+    19. Agent folders
+    20. Jobs
+    21. MCP server
+    22. Web page
+    23. HTTP server
+    24. Terminal
+    25. Batches
+    26. Command line
 """
 
 from __future__ import annotations
 
 import os
 import sys
+
+# Apple ships Python 3.9. It can say this only while the file has no newer syntax, such as `match`.
+if sys.version_info < (3, 10):  # noqa: UP036
+    raise (SystemExit if __name__ == "__main__" else ImportError)(
+        f"Prometheus needs Python 3.10 or later, and this is {sys.version.split()[0]}."
+    )
 
 # Python looks for modules in a script's folder first, where a project's own email.py or queue.py
 # would pass for the standard library's. `_Files` puts the folder back, last, if it is needed.
@@ -274,6 +282,11 @@ def _check_positive(name: str, value: Any, whole: bool = True) -> None:
     raise ConfigError(f"{name} must be {wanted} above 0, not {value!r}.")
 
 
+def _one_or_several(names: Iterable[str]) -> tuple[str, ...]:
+    """A text is one name, and not a list of letters."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
 def _ignore(*args: object) -> None:
     """A callback for those who pass none."""
 
@@ -404,6 +417,13 @@ def _json_or_text(data: bytes | str) -> Any:
         return text
 
 
+def _inside(value: Any, *keys: str) -> Any:
+    """What lies under these keys in nested JSON objects, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def _without_fence(text: str) -> str:
     """`text` without the Markdown code fence that is around all of it, if there is one."""
     text = text.strip()
@@ -493,7 +513,7 @@ class Message:
 
     `vendor` holds a server's own fields, which go back only to the server named in `origin`.
     `by_runner` marks what the runner wrote in the name of the system or the user. `facts` are what
-    the runner knows about a tool's result, such as which part of a file it shows.
+    the runner knows about the message, such as which part of a file a tool's result shows.
     """
 
     role: str
@@ -577,6 +597,8 @@ class AssistantReply:
     origin: str | None = field(default=None, repr=False)
     # The server ran a tool of its own, so `prompt_tokens` counts more than the prompt.
     used_hosted_tool: bool = field(default=False, repr=False)
+    # It came by an API whose servers may cut a long prompt without saying so.
+    may_be_cut: bool = field(default=False, repr=False)
 
 
 _StopReason = Literal[
@@ -621,6 +643,7 @@ class RunResult(Generic[_T]):
 _EVENT_TYPES: dict[str, set[str]] = {
     "run_started": {"prompt", "system", "history", "images", "model"},
     "run_resumed": set(),
+    "note": {"text", "told"},
     "text": {"text"},
     "retry": {"reason", "wait"},
     "waiting": {"reason", "wait"},
@@ -632,6 +655,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
     "tool_finished": {"call_id", "name", "arguments", "content", "failed", "seconds"},
     "answer": {"valid", "output", "feedback"},
     "check": {"command", "passed", "output", "seconds"},
+    "context_probed": {"usage"},
     "context_trimmed": {"reason", "before", "after", "usage"},
     "run_held": {"reason"},
     "run_finished": {"stop_reason", "output", "error", "usage", "turns", "seconds"},
@@ -639,6 +663,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
 _OPTIONAL_FIELDS = {
     "estimated_tokens",  # reply: a guess, if the server reported no usage
     "prompt_size",  # reply: the prompt's characters, if `prompt_tokens` counts just those
+    "stated",  # run_started: the facts that the system prompt states; see `_Run.tell_news`
     "facts",  # tool_finished: see `Message`
     "diff",  # approval_needed, tool_finished: the change to a file, as a unified diff
     "pictures",  # tool_finished: those in the result, as data: URLs
@@ -810,6 +835,18 @@ class _Secrets:
         for key in self._keys:
             text = text.replace(key, _MASK)
         return text
+
+    def mask_data(self, data: Any) -> Any:
+        """JSON data with its strings masked. Masking the encoded text could break a number."""
+        if isinstance(data, dict):
+            return {self.mask(key): self.mask_data(value) for key, value in data.items()}
+        if isinstance(data, list):
+            return [self.mask_data(item) for item in data]
+        return self.mask(data) if isinstance(data, str) else data
+
+    def may_be_in(self, encoded: str) -> bool:
+        """Whether JSON text may hold one of the keys that this process sends to servers."""
+        return any(_dumps(key)[1:-1] in encoded for key in self._keys)
 
     def mask_result(self, text: str) -> str:
         """A tool's result without any secret that we know of, or can tell by its shape."""
@@ -1314,10 +1351,21 @@ def _file_identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
+def _sync(handle: int) -> None:
+    """Make what was written to an open file survive a power cut."""
+    if sys.platform == "darwin":  # There, `fsync` leaves the data in the drive's own cache.
+        import fcntl
+
+        with suppress(OSError, AttributeError):  # Network drives refuse this.
+            fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+            return
+    getattr(os, "fdatasync", os.fsync)(handle)
+
+
 def _sync_file(path: str | Path, flags: int) -> None:
     handle = os.open(path, flags)
     try:
-        getattr(os, "fdatasync", os.fsync)(handle)
+        _sync(handle)
     finally:
         os.close(handle)
 
@@ -1341,10 +1389,10 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         with open(draft, "xb", opener=opener) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            _sync(file.fileno())
         if old:
             with suppress(OSError, AttributeError):  # Windows has no `chown`.
-                os.chown(draft, old.st_uid, old.st_gid)
+                cast(Any, os).chown(draft, old.st_uid, old.st_gid)
             draft.chmod(stat.S_IMODE(old.st_mode))
         _when_not_busy(draft.replace, path)
     finally:
@@ -1353,8 +1401,6 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 def _set_lock(handle: int, offset: int, mode: Literal["lock", "share", "unlock"]) -> bool:
     """Set the lock on one byte of an open file. Returns False if someone else has locked it."""
-    import struct
-
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -1364,15 +1410,9 @@ def _set_lock(handle: int, offset: int, mode: Literal["lock", "share", "unlock"]
         else:
             import fcntl
 
-            if hasattr(fcntl, "F_OFD_SETLK"):  # Closing another handle of the file spares these.
-                kinds = {"lock": fcntl.F_WRLCK, "share": fcntl.F_RDLCK, "unlock": fcntl.F_UNLCK}
-                region = struct.pack("hhqqi0q", kinds[mode], os.SEEK_SET, offset, 1, 0)
-                fcntl.fcntl(handle, fcntl.F_OFD_SETLK, region)
-            elif mode == "unlock":
-                fcntl.lockf(handle, fcntl.LOCK_UN, 1, offset)
-            else:
-                kind = fcntl.LOCK_EX if mode == "lock" else fcntl.LOCK_SH
-                fcntl.lockf(handle, kind | fcntl.LOCK_NB, 1, offset)
+            kinds = {"lock": fcntl.LOCK_EX, "share": fcntl.LOCK_SH}
+            kind = kinds[mode] | fcntl.LOCK_NB if mode in kinds else fcntl.LOCK_UN
+            fcntl.lockf(handle, kind, 1, offset)
     except (BlockingIOError, PermissionError):
         return False
     except ImportError:
@@ -1384,6 +1424,7 @@ class _LockFile:
     """Any number of named locks in one file. The system frees those of a process that dies.
 
     Each is a byte of the file, so 2,000 of them take one handle. Use it through `_locked`.
+    Nothing else in the process may open the file: closing any handle of it frees all its locks.
     """
 
     _open: ClassVar[dict[str, _LockFile]] = {}  # those in which this process holds a lock
@@ -1437,7 +1478,7 @@ class _LockFile:
 
     @classmethod
     def forget_all(cls) -> None:
-        """A forked child lets go of its parent's locks, or they would outlive the parent."""
+        """A forked child has its parent's handles, but none of its locks."""
         cls._mutex = threading.RLock()
         while cls._open:
             os.close(cls._open.popitem()[1].handle)
@@ -2333,14 +2374,15 @@ class _Describer:
         if type(hint) is type and issubclass(hint, PurePath):
             return _schema(hint, type="string")
         # These go by name, so that their modules need not be imported.
-        match getattr(hint, "__module__", ""), getattr(hint, "__name__", ""):
-            case "datetime", "date" | "time" | "datetime" as name:
-                build = functools.partial(_from_iso, hint)
-                return _schema(build, type="string", format=name.replace("datetime", "date-time"))
-            case "uuid", "UUID":
-                return _schema(hint, type="string", format="uuid")
-            case "decimal", "Decimal":
-                return _schema(functools.partial(_build_decimal, hint), type=["string", "number"])
+        module = getattr(hint, "__module__", "")
+        name = getattr(hint, "__name__", "")
+        if module == "datetime" and name in ("date", "time", "datetime"):
+            build = functools.partial(_from_iso, hint)
+            return _schema(build, type="string", format=name.replace("datetime", "date-time"))
+        if (module, name) == ("uuid", "UUID"):
+            return _schema(hint, type="string", format="uuid")
+        if (module, name) == ("decimal", "Decimal"):
+            return _schema(functools.partial(_build_decimal, hint), type=["string", "number"])
         return None
 
     def _container(self, kind: Any, args: tuple[Any, ...]) -> _Json | None:
@@ -2459,7 +2501,7 @@ class Tool:
     resumable: bool = field(default=False, repr=False)
     # Other names by which a runner's `needs_approval` can mean it: its group, file or server.
     labels: tuple[str, ...] = field(default=(), repr=False, compare=False)
-    # It changes nothing, so a tool file may offer it under --read-only.
+    # It changes nothing, so a tool file or a server may offer it under --read-only.
     read_only: bool = False
 
     def __post_init__(self) -> None:
@@ -2534,6 +2576,9 @@ class _CallContext:
     def record_write(self, change: _FileChange) -> AbstractContextManager[None]:
         """Enclose the writing of a file, so that the run can be undone."""
         return nullcontext()
+
+    def record_command(self, folder: Path) -> None:
+        """Note that a command can write in `folder`, so that an undo does not pass for whole."""
 
     def user_wrote(self) -> list[str]:
         """The prompts that a person wrote. A sub-agent's task is a model's writing."""
@@ -2721,6 +2766,23 @@ class _ToolServer(_Closing):
         raise NotImplementedError
 
 
+class _ReadOnlyServer(_ToolServer):
+    """Those of a server's tools that say that they change nothing."""
+
+    def __init__(self, server: _ToolServer) -> None:
+        self.server = server
+        self.name = server.name
+
+    def tools(self) -> list[Tool]:
+        return [offered for offered in self.server.tools() if offered.read_only]
+
+    def instructions(self) -> str:
+        return self.server.instructions()
+
+    def close(self) -> None:
+        self.server.close()
+
+
 class ToolRegistry(_Closing):
     """Tools by name, from functions, tools, other registries, MCP servers and runners."""
 
@@ -2804,7 +2866,7 @@ class ToolRegistry(_Closing):
 
 _CONNECT_TIMEOUT = 5.0
 _READ_TIMEOUT = 600.0
-_MAX_MESSAGE = 128 * 2**20  # bytes in one body, event or line from a server
+_MAX_MESSAGE = 128 * 2**20  # bytes in one body or line from a server, and in a model's stream
 _HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 
 
@@ -2818,7 +2880,7 @@ def _tls_context() -> ssl.SSLContext:
 
 def _file_limit() -> int:
     """How many files and sockets this process may have open."""
-    with suppress(ImportError):
+    if sys.platform != "win32":
         import resource
 
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -2869,11 +2931,11 @@ def _is_readable(stream: Any, timeout: float) -> bool:
     """Whether a socket or a pipe has data, or has been closed, within `timeout` seconds."""
     import select
 
-    if not hasattr(select, "poll"):
-        return bool(select.select([stream], [], [], timeout)[0])
-    poll = select.poll()  # Unlike `select`, it takes handles above 1,023.
-    poll.register(stream, select.POLLIN)
-    return bool(poll.poll(timeout * 1000))
+    if sys.platform != "win32" and stream.fileno() >= 1024:  # `select` takes no such handle.
+        poll = select.poll()  # On macOS, this can't be relied on for a terminal.
+        poll.register(stream, select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
+    return bool(select.select([stream], [], [], timeout)[0])
 
 
 def _hang_up(sock: socket.socket | None) -> None:
@@ -3127,6 +3189,13 @@ def _redirect_within_origin(url: str, response: HTTPResponse) -> str | None:
     return moved if _origin(moved) == _origin(url) else None
 
 
+class _TooLarge(OSError):
+    """A server has sent more than `_MAX_MESSAGE`."""
+
+    def __str__(self) -> str:
+        return f"a reply or a line is larger than {_MAX_MESSAGE >> 20} MB"
+
+
 def _read_body(response: HTTPResponse) -> bytes:
     if response.length is not None and response.length <= _MAX_MESSAGE:
         return response.read()
@@ -3134,14 +3203,17 @@ def _read_body(response: HTTPResponse) -> bytes:
     while block := response.read(_BLOCK):
         body += block
         if len(body) > _MAX_MESSAGE:
-            raise OSError(f"the reply is larger than {_MAX_MESSAGE >> 20} MB")
+            raise _TooLarge
     return bytes(body)
 
 
-def _line_batches(stream: Any) -> Iterator[list[bytes]]:
+def _line_batches(stream: Any, limit: float = math.inf) -> Iterator[list[bytes]]:
     """The lines of a stream as they come. Unlike `readline`, this raises if HTTP's body is cut."""
     partial = bytearray()
     while block := stream.read1(_BLOCK):
+        limit -= len(block)
+        if limit < 0:
+            raise _TooLarge
         *lines, rest = block.split(b"\n")
         if lines and partial:
             lines[0] = bytes(partial) + lines[0]
@@ -3149,15 +3221,15 @@ def _line_batches(stream: Any) -> Iterator[list[bytes]]:
         if rest:
             partial += rest
             if len(partial) > _MAX_MESSAGE:
-                raise OSError(f"a line is longer than {_MAX_MESSAGE >> 20} MB")
+                raise _TooLarge
         yield lines
     yield [bytes(partial), b""]
 
 
-def _server_events(stream: Any, fields: dict[str, str]) -> Iterator[str]:
+def _server_events(stream: Any, fields: dict[str, str], limit: float = math.inf) -> Iterator[str]:
     """The data of each server-sent event. Its `event`, `id` and `retry` are put in `fields`."""
     data: list[bytes] = []
-    for line in itertools.chain.from_iterable(_line_batches(stream)):
+    for line in itertools.chain.from_iterable(_line_batches(stream, limit)):
         if line.startswith(b"data:"):
             data.append(line[5:])
         elif line and line != b"\r":
@@ -3840,6 +3912,7 @@ class _Draft:
             call.name = _legal_name(name)
         reply = AssistantReply(text or None, tuple(calls), self.usage, finish)
         reply.used_hosted_tool = self.used_hosted_tool
+        reply.may_be_cut = codec.cuts_prompts
         if self.vendor or any(call.vendor for call in calls):
             reply.vendor = _without_buffers(self.vendor) or None
             reply.origin = codec.origin
@@ -3903,6 +3976,7 @@ class _Codec:
     key_variable: ClassVar[str] = "OPENAI_API_KEY"  # It is used on that host, if it is set.
     takes_hosted_tools: ClassVar[bool] = False
     leaks_calls: ClassVar[bool] = False  # Its servers may leave calls in the text.
+    cuts_prompts: ClassVar[bool] = False  # Its servers may cut a long prompt silently.
 
     def __init__(self, server: str) -> None:
         self.server = server
@@ -4050,7 +4124,7 @@ class _Codec:
 
     def _read_stream(self, stream: Any, draft: _Draft) -> None:
         fields: dict[str, str] = {}
-        for data in _server_events(stream, fields):
+        for data in _server_events(stream, fields, _MAX_MESSAGE):
             event = fields.get("event")
             if event == "error":
                 raise _Failure(_json_or_text(data))
@@ -4221,6 +4295,7 @@ class _ChatCodec(_Codec):
     history_field = "messages"
     format_field = "response_format"
     leaks_calls = True
+    cuts_prompts = True
     VENDOR_FIELDS = (
         "reasoning_content",  # DeepSeek, Moonshot, llama.cpp
         "reasoning",  # Ollama, vLLM, Groq
@@ -4474,11 +4549,11 @@ class _MessagesCodec(_Codec):
             params["metadata"] = {"user_id": user}
         if effort := params.pop("reasoning_effort", None):
             params["output_config"] = {**params.get("output_config", {}), "effort": effort}
-        match params.get("tool_choice"):
-            case str(choice):
-                params["tool_choice"] = {"type": "any" if choice == "required" else choice}
-            case {"function": {"name": name}}:
-                params["tool_choice"] = {"type": "tool", "name": name}
+        choice = params.get("tool_choice")
+        if isinstance(choice, str):
+            params["tool_choice"] = {"type": "any" if choice == "required" else choice}
+        elif name := _inside(choice, "function", "name"):
+            params["tool_choice"] = {"type": "tool", "name": name}
         choice = params.get("tool_choice", {"type": "auto"})
         if params.pop("parallel_tool_calls", True) is False and choice["type"] != "none":
             params["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
@@ -4557,23 +4632,23 @@ class _MessagesCodec(_Codec):
         self._read_end(draft, body, body.get("usage"))
 
     def read_event(self, draft: _Draft, body: _Json) -> None:
-        match body.get("type"):
-            case "content_block_delta":
-                self._read_delta(draft, body["index"], body["delta"])
-            case "content_block_start":
-                is_text = body["content_block"]["type"] == "text"
-                if is_text and draft.text and draft.items[-1]["type"] != "text":
-                    draft.add_text("\n\n")
-                draft.items.append({**body["content_block"], "index": body["index"]})
-            case "message_start":
-                draft.raw_usage = body["message"].get("usage") or {}
-                draft.items = list(body["message"].get("content") or ())
-            case "message_delta" if body["delta"].get("stop_reason") and not draft.finish:
-                self._read_end(draft, body["delta"], body.get("usage"))
-            case "message_stop":
-                draft.is_complete = True
-            case _ if body.get("error"):
-                raise _Failure(body)
+        kind = body.get("type")
+        if kind == "content_block_delta":
+            self._read_delta(draft, body["index"], body["delta"])
+        elif kind == "content_block_start":
+            is_text = body["content_block"]["type"] == "text"
+            if is_text and draft.text and draft.items[-1]["type"] != "text":
+                draft.add_text("\n\n")
+            draft.items.append({**body["content_block"], "index": body["index"]})
+        elif kind == "message_start":
+            draft.raw_usage = body["message"].get("usage") or {}
+            draft.items = list(body["message"].get("content") or ())
+        elif kind == "message_delta" and body["delta"].get("stop_reason") and not draft.finish:
+            self._read_end(draft, body["delta"], body.get("usage"))
+        elif kind == "message_stop":
+            draft.is_complete = True
+        elif body.get("error"):
+            raise _Failure(body)
 
     def _read_delta(self, draft: _Draft, index: int, delta: _Json) -> None:
         if "text" in delta:
@@ -4679,6 +4754,10 @@ def _home_api(base_url: str) -> str | None:
     return next((api for api, codec in _CODECS.items() if host.endswith(f".{codec.home}")), None)
 
 
+def _environment_url() -> str:
+    return os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL
+
+
 def _key_variable(base_url: str) -> str:
     """The environment variable in which the key for a server is looked for first."""
     return _CODECS[_home_api(base_url) or "chat"].key_variable
@@ -4748,7 +4827,7 @@ class OpenAIModel:
         if name:
             self.named_by = "OpenAIModel(name)"
         try:
-            url = _web_url(base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL)
+            url = _web_url(base_url or _environment_url())
         except ValueError as error:
             example = "http://localhost:11434/v1"
             raise ConfigError(f"base URL: {error}. It looks like {example}.") from None
@@ -5004,6 +5083,8 @@ class OpenAIModel:
                 codec.read(response, draft)
         except _Failure as failure:
             return failure
+        except _TooLarge as error:
+            return _Failure(f"{error}. Set max_tokens", None, {"x-should-retry": "false"})
         except OSError as error:
             if draft.finish is None:  # Otherwise only the stream's last line was lost.
                 kind = type(error).__name__
@@ -5347,13 +5428,6 @@ _UNKNOWN_OUTCOME = (
 )
 
 
-class _Settings(TypedDict):
-    """What a run from the command line or the server keeps, to make its runner again."""
-
-    agent: str | None  # None is the built-in agent.
-    options: _Json  # the fields of `_Options`
-
-
 @dataclass
 class _Task:
     """What a run starts from. The journal stores it as JSON."""
@@ -5362,10 +5436,10 @@ class _Task:
     history: list[_Json] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
     session: str | None = None
-    settings: _Settings | None = None  # A run from the library has none.
-    served: bool = False  # It runs with the options of whichever server drives it.
+    settings: _Json | None = None  # the fields of `_Settings`; a run from the library has none
+    served: bool = False  # A server has accepted it.
     durable: bool = False  # A server takes it up after a restart.
-    journal: str | None = None  # where the journal was, to tell if the project has been copied
+    journal: str | None = None  # where the journal was, to tell if the project has moved
     terms: _Json | None = None  # what a batch was started with; see `_batch_terms`
     params: _Json | None = None  # a chat client's suggestions for the model's parameters
     schema: _Json | None = None  # the form in which a chat client wants the answer
@@ -5450,6 +5524,12 @@ def _paired(history: Iterable[Message]) -> Iterator[Message]:
                 f"history: the tool message {results[0].tool_call_id!r} follows no call. "
                 "Keep them together."
             )
+
+
+def _latest_fact(name: str, messages: Sequence[Message]) -> _Json:
+    """What the last message that has this fact says for it."""
+    having = (m.facts[name] for m in reversed(messages) if m.facts and name in m.facts)
+    return next(having, {})
 
 
 # -- Making room in the context
@@ -5612,48 +5692,29 @@ class _Conversation:
         return replace(room, clips=[*earlier, [number, length]])
 
 
-class _CutDetector:
-    """Notices a server that cuts long prompts silently, as Ollama does.
+class _Count(NamedTuple):
+    """A prompt's size in characters, and the server's count of its tokens."""
 
-    The sign is that the prompt grows and the server's count of its tokens does not.
+    size: int = 0
+    tokens: int = 0
+
+
+def _suspected_window(earlier: Sequence[_Count], count: _Count, ceiling: int) -> float | None:
+    """The characters that a prompt may have, if its count has fallen behind as a cut one's does.
+
+    This is only a suspicion. Another tokenizer, or thinking that was dropped, can look the same.
     """
-
-    def __init__(self) -> None:
-        self.size = 0  # The prompt had this many characters when the count last grew,
-        self.tokens = 0  # and this was the count.
-        self.has_grown = False
-        self.ceiling = -1  # the count at which the server is known to cut
-        self.is_off = False
-
-    def is_cut(self, size: int, tokens: int) -> bool:
-        """Whether a prompt of `size` characters, counted as `tokens`, was cut."""
-        if not tokens or self.is_off:
-            return False
-        added = size - self.size
-        if self.has_grown and added >= 200 and tokens <= self.tokens:
-            # A cut leaves the count at the window, or at half of it. A server that counts only
-            # the tokens that missed its cache gives far fewer, or as many as were added.
-            self.is_off = tokens < self.tokens / 3 or added / 6 < tokens < added / 3
-            self.ceiling = tokens if tokens == self.tokens else -1
-            return not self.is_off
-        is_real_count = 0 < self.size <= 8 * self.tokens and tokens >= 1000
-        if is_real_count and added > max(10_000, 24 * (tokens - self.tokens)):
-            self.ceiling = tokens  # The prompt has leapt far past the cut.
-        elif tokens > self.tokens or added < 0:
-            self.has_grown |= 0 < self.tokens < tokens and added > 0
-            self.size = size
-            self.tokens = tokens
-        return tokens == self.ceiling
-
-    def window(self, size: int, tokens: int) -> float:
-        """After a cut, about how long a prompt may be."""
-        if not self.tokens:
-            return size * 0.9
-        return min(size, self.size * max(1, tokens / self.tokens)) * 0.9
-
-    def forget(self) -> None:
-        """Don't compare the next count with the last."""
-        self.tokens = 0
+    shorter = next((known for known in reversed(earlier) if known.size <= count.size - 200), None)
+    size, tokens = shorter or _Count()
+    added = count.size - size
+    is_behind = 12 * (count.tokens - tokens) < added or count.tokens == ceiling
+    # Some servers report one constant, or only the few tokens that missed their cache.
+    has_counted = bool(earlier) and earlier[0].tokens != earlier[-1].tokens
+    is_telling = count.tokens >= 500 and (has_counted or added > 10_000 or ceiling > 0)
+    if not (is_behind and is_telling):
+        return None
+    fitting = size * max(1, count.tokens / tokens) if tokens else 4 * count.tokens
+    return 0.9 * min(count.size, fitting)
 
 
 # -- The state of a run
@@ -5664,8 +5725,8 @@ class _Session(NamedTuple):
 
     messages: Sequence[Message] = ()
     room: _Room | None = None
-    # Each run's model, and the characters and tokens of its first prompt, since room was made.
-    counts: Sequence[tuple[str, tuple[int, int]]] = ()
+    # Each run's model, and the count of its first prompt, since room was made.
+    counts: Sequence[tuple[str, _Count]] = ()
 
 
 class _Transcript:
@@ -5698,9 +5759,9 @@ class _Transcript:
         self.is_done = False
         self.failed_checks = 0
         self.is_blameless = False  # It has failed, and not because of its prompt.
-        # The characters and the tokens of the first and the latest prompt whose count is known.
-        self.first_count: tuple[int, int] | None = None
-        self.latest_count: tuple[int, int] | None = None
+        # The counts of the prompts since room was last made: the session's, and this run's.
+        self.earlier_counts: list[_Count] = []
+        self.counts: list[_Count] = []
         # After room was made, the model sees `trimmed` in place of the first `replaced` messages.
         self.room: _Room | None = None
         self.trimmed: list[Message] = []
@@ -5725,40 +5786,41 @@ class _Transcript:
     def apply(self, event: Event) -> None:
         """Change the state by one event. Of a sub-agent's events, only the tokens count."""
         kind = event["type"]
-        if kind in ("reply", "context_trimmed"):
+        if kind in ("reply", "context_probed", "context_trimmed"):
             self._add_usage(event)
         if event["run_id"] != self.run_id:
             return
-        match kind:
-            case "reply":
-                self._add_reply(event)
-            case "tool_started":
-                self.started.add(event["call_id"])
-            case "tool_finished":
-                self._add_result(event)
-            case "approval":
-                self.approved[event["call_id"]] = event["approved"]
-                self.denials[event["call_id"]] = event.get("why")
-            case "answer":
-                self._add_verdict(event)
-            case "context_trimmed":
-                if "memory" in event:  # Without it, the next overflow makes room anew.
-                    self._set_room(_Room(**event["memory"]))
-            case "check":
-                self.failed_checks += not event["passed"]
-            case "run_started":
-                self._start(event)
-            case "run_resumed":
-                self._resume()
-            case "run_finished":
-                self.seconds = event["seconds"] or 0
-                self.is_blameless = event.get("blameless", False)
+        if kind == "reply":
+            self._add_reply(event)
+        elif kind == "tool_started":
+            self.started.add(event["call_id"])
+        elif kind == "tool_finished":
+            self._add_result(event)
+        elif kind == "approval":
+            self.approved[event["call_id"]] = event["approved"]
+            self.denials[event["call_id"]] = event.get("why")
+        elif kind == "answer":
+            self._add_verdict(event)
+        elif kind == "context_trimmed" and "memory" in event:  # Else an overflow makes room anew.
+            self._set_room(_Room(**event["memory"]))
+            self.earlier_counts = []
+            self.counts = []
+        elif kind == "note":
+            self._add_note(event)
+        elif kind == "check":
+            self.failed_checks += not event["passed"]
+        elif kind == "run_started":
+            self._start(event)
+        elif kind == "run_resumed":
+            self._resume()
+        elif kind == "run_finished":
+            self.seconds = event["seconds"] or 0
+            self.is_blameless = event.get("blameless", False)
 
     def _set_room(self, room: _Room) -> None:
         self.room = room
         self.trimmed = _Conversation(self.messages, self.prompt).view(room)
         self.replaced = len(self.messages)
-        self.latest_count = None
 
     def _add_usage(self, event: Event) -> None:
         spent = event["usage"]
@@ -5782,11 +5844,21 @@ class _Transcript:
             if not (message.role == "system" and message.content == system):
                 self.messages.append(message)
                 self.call_numbers.update((call.id, -1) for call in message.tool_calls)
-        self.prompt = Message("user", event["prompt"], images=tuple(event["images"]))
+        facts = {"stated": event["stated"]} if event.get("stated") else None
+        self.prompt = Message("user", event["prompt"], images=tuple(event["images"]), facts=facts)
         self.messages.append(self.prompt)
+        self.earlier_counts = [count for model, count in self.session.counts if model == self.model]
         room = self.session.room
         if room and room.model == event["model"]:  # Another model may have room for it all.
             self._set_room(room)
+
+    def _add_note(self, event: Event) -> None:
+        """A note goes before a prompt that has no reply yet, so that the user has the last word."""
+        note = Message("user", event["text"], by_runner=True, facts={"told": event["told"]})
+        is_unanswered = self.messages[-1] is self.prompt
+        self.messages.insert(len(self.messages) - is_unanswered, note)
+        if self.room:
+            self._set_room(self.room)
 
     def _resume(self) -> None:
         if self.repairs > _MAX_REPAIRS:
@@ -5802,8 +5874,7 @@ class _Transcript:
         self.messages.append(message)
         self.turns.append(message)
         if "prompt_size" in event:
-            self.latest_count = (event["prompt_size"], event["usage"]["prompt_tokens"])
-            self.first_count = self.first_count or self.latest_count
+            self.counts.append(_Count(event["prompt_size"], event["usage"]["prompt_tokens"]))
         for call in message.tool_calls:
             self.call_numbers[call.id] = len(self.call_numbers)
         if event["final"]:
@@ -5860,13 +5931,13 @@ class _Start(NamedTuple):
 
 
 # == 11. Journal ==================================================================================
-# Keeps every run's task and events in SQLite, in three layers. `_Database` owns the connection.
-# `_RunStore` reads and writes runs, and is what the loop, jobs and commands use. `Journal` is its
-# public face. Whoever drives a run holds a lock named after it, so a dead owner shows at once.
+# Keeps every run's task and events in SQLite. `_Database` owns the connection. A `_RunReader` finds
+# and reads runs, and a `_RunStore` also drives and steers them. `_Writes` has what it takes to undo
+# one, `_Queues` the servers' queues, and `_Pruner` deletes old runs. `Journal` is the public face.
+# Whoever drives a run holds a lock named after it, so a dead owner shows at once.
 
-_FORMAT = 2
+_FORMAT = 3
 _APPLICATION_ID = 0x50524F4D  # "PROM"
-_SPARE_BYTES = 2**19  # A file of this size is kept beside the journal, to prune on a full disk.
 # Each script takes a journal from one format to the next. The first makes format 1 from nothing.
 _MIGRATIONS = [
     """
@@ -5898,6 +5969,61 @@ _MIGRATIONS = [
     INSERT INTO writes SELECT run, path, new_folders, mixed, NULL, digests, NULL, before
         FROM files ORDER BY rowid;
     DROP TABLE files;
+    """,
+    """
+    -- The runs that `run` and `resume` have driven, the latest last.
+    CREATE TABLE driven (run TEXT NOT NULL UNIQUE);
+    INSERT INTO driven SELECT id FROM runs
+        WHERE length(id) = 12 AND task LIKE '%"settings":{%' AND task NOT LIKE '%"served":true%'
+        ORDER BY (SELECT json_extract(data, '$.time') FROM events WHERE json_valid(data)
+            AND events.id BETWEEN number << 32 AND ((number + 1) << 32) - 1
+            ORDER BY events.id DESC LIMIT 1) DESC LIMIT 1;
+
+    -- Settings take the form of `_Settings`. Earlier formats did not say whether a base URL came
+    -- from a flag, so it counts as the environment's. Format 1 did not say where the journal was.
+    UPDATE runs SET task = json_set(task,
+        '$.settings', json_patch(json_extract(task, '$.settings.options'), json_object(
+            'agent', json_extract(task, '$.settings.agent'),
+            'echo', json(CASE json_extract(task, '$.settings.options.model')
+                WHEN 'echo' THEN 'true' END),
+            'model', json_extract(task, '$.settings.options.model_name'),
+            'model_name', NULL,
+            'environment_url', ifnull(
+                json_extract(task, '$.settings.options.base_url'), 'https://api.openai.com/v1'),
+            'base_url', NULL,
+            'is_root_named', json('true'))),
+        '$.journal', ifnull(json_extract(task, '$.journal'), (
+            SELECT json_extract(task, '$.settings.options.project') || '/.prometheus/journal.db'
+            FROM pragma_database_list WHERE file LIKE '%.prometheus_journal.db')))
+        WHERE CASE WHEN json_valid(task) THEN json_type(task, '$.settings') = 'object' END;
+
+    -- Events of format 1 get the fields that came later.
+    UPDATE events SET data = json_insert(data,
+        '$.failed', json(CASE WHEN json_extract(data, '$.content') GLOB 'error:*'
+            OR (json_extract(data, '$.name') = 'run_command'
+                AND json_extract(data, '$.content') GLOB 'exit code [-1-9]*')
+            THEN 'true' ELSE 'false' END),
+        '$.arguments', json(ifnull((
+            SELECT json_extract(made.value, '$.arguments') FROM events AS reply, json_each(
+                CASE WHEN json_valid(reply.data) THEN reply.data ELSE '{}' END,
+                '$.message.tool_calls') AS made
+            WHERE reply.id BETWEEN events.id >> 32 << 32 AND events.id
+                AND json_extract(made.value, '$.id') = json_extract(events.data, '$.call_id')
+                AND instr(reply.data, '"run_id":"' || json_extract(events.data, '$.run_id') || '"')
+            ORDER BY reply.id DESC LIMIT 1), '{}')))
+        WHERE CASE WHEN json_valid(data) THEN json_type(data, '$.depth') IS NULL
+            AND json_extract(data, '$.type') = 'tool_finished' END;
+    UPDATE events SET data = json_insert(data, '$.depth', length(json_extract(data, '$.run_id'))
+            - length(replace(json_extract(data, '$.run_id'), '.', '')))
+        WHERE CASE WHEN json_valid(data) THEN json_type(data, '$.depth') IS NULL END;
+
+    -- Earlier formats did not say which commands could write, so any of them may have.
+    INSERT INTO writes SELECT id, CAST(ifnull(CASE WHEN json_valid(task)
+            THEN json_extract(task, '$.settings.root') END, '.') AS BLOB),
+        0, 0, NULL, '', NULL, NULL FROM runs WHERE EXISTS (
+            SELECT 1 FROM events WHERE events.id BETWEEN number << 32 AND ((number + 1) << 32) - 1
+                AND (data GLOB '{"type":"tool_started",*"name":"run_command",*'
+                    OR data GLOB '{"type":"check",*'));
     """,
 ]
 # An event's id is its run's number, shifted, plus its `seq`. An index would make each commit a
@@ -5998,34 +6124,6 @@ class _Database:
             self._last_sync = began
 
     @contextmanager
-    def shrinking(self) -> Iterator[None]:
-        """Enclose deletions, and give their space back. This needs next to no free space."""
-        _remove(f"{self.path}-spare")
-        self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-        self.query("PRAGMA wal_autocheckpoint = 50")
-        try:
-            yield
-            if self.query("PRAGMA auto_vacuum") == [(0,)]:  # A journal of format 1 is copied, once.
-                self.query("PRAGMA auto_vacuum = INCREMENTAL")
-                self.query("VACUUM")
-            pages = 32
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-            while self.query("PRAGMA freelist_count")[0][0]:
-                with self.transaction():
-                    for _ in range(pages):  # Python runs only the first step of this statement.
-                        self.query("PRAGMA incremental_vacuum(1)")
-                self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-                pages = min(pages * 5 // 4, 4096)  # Each round makes room for a larger one.
-        finally:
-            self.query("PRAGMA wal_autocheckpoint = 1000")
-        self._keep_spare()
-
-    def _keep_spare(self) -> None:
-        opener = functools.partial(os.open, mode=0o600)
-        with suppress(OSError), open(f"{self.path}-spare", "wb", opener=opener) as file:
-            file.write(bytes(_SPARE_BYTES))
-
-    @contextmanager
     def transaction(self) -> Iterator[None]:
         with self._lock:
             try:
@@ -6056,7 +6154,9 @@ class _Database:
     def error(self, error: Exception) -> JournalError:
         if re.search("malformed|not a database|no such|decode", str(error)):
             return self.damage(str(error))
-        return self._unusable(str(error), "Check the disk's space and permissions")
+        return self._unusable(
+            str(error), "Free a few megabytes of space on its disk, check its permissions"
+        )
 
     def _unusable(self, cause: str, cure: str) -> JournalError:
         return JournalError(
@@ -6097,7 +6197,7 @@ class _Database:
             raise JournalError(f"{self.path} is another program's database. Name another file.")
         connection.executescript(
             "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = FAST; "
-            "PRAGMA journal_size_limit = 4000000;"
+            "PRAGMA journal_size_limit = 4000000; PRAGMA fullfsync = ON;"
         )
         if not has_tables:
             version = 0
@@ -6106,27 +6206,27 @@ class _Database:
                 "PRAGMA journal_mode = WAL;"
             )
         if version < _FORMAT:
-            self._check_no_older_owner()
+            self._migrate(connection, version)
+
+    def _migrate(self, connection: sqlite3.Connection, version: int) -> None:
+        """This needs the file to itself: an older version would go on writing its own format."""
+        import sqlite3
+
+        mode = "EXCLUSIVE" if version else "NORMAL"
+        try:
             connection.executescript(
-                f"BEGIN IMMEDIATE; {''.join(_MIGRATIONS[version:])} "
-                f"PRAGMA user_version = {_FORMAT}; "
-                f"PRAGMA application_id = {_APPLICATION_ID}; COMMIT;"
+                f"PRAGMA busy_timeout = 2000; PRAGMA locking_mode = {mode}; BEGIN IMMEDIATE; "
+                f"{''.join(_MIGRATIONS[version:])} "
+                f"PRAGMA user_version = {_FORMAT}; PRAGMA application_id = {_APPLICATION_ID}; "
+                "PRAGMA locking_mode = NORMAL; COMMIT; PRAGMA busy_timeout = 60000;"
             )
-            self._keep_spare()
-
-    def _check_no_older_owner(self) -> None:
-        """Version 0.1.0 holds a lock file for each run that it drives, which we would not see."""
-        with suppress(ImportError):
-            import fcntl
-
-            for entry in _entries(f"{self.path}-locks"):
-                try:
-                    with suppress(FileNotFoundError), open(entry, "rb") as file:
-                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise JournalError(
-                        f"an older Prometheus is using the journal {self.path}. Stop it first."
-                    ) from None
+        except sqlite3.OperationalError as error:
+            if "locked" not in str(error):
+                raise
+            raise JournalError(
+                f"the journal {self.path} must be converted, and an older Prometheus or another "
+                "program has it open. Stop that first."
+            ) from None
 
 
 if hasattr(os, "register_at_fork"):
@@ -6189,87 +6289,43 @@ class _SharedTexts:
         return key
 
 
-def _use_spare_if_full(journal: Path) -> None:
-    """On a full disk, even opening a journal needs the room that its spare file keeps."""
-    import shutil
-
-    with suppress(OSError):
-        if shutil.disk_usage(journal.parent).free < _SPARE_BYTES:
-            _remove(f"{journal}-spare")
-
-
 def _stored(data: Any) -> str:
     """Data as the journal keeps it: JSON, without our keys."""
-    return _secrets.mask(_fix_surrogates(_dumps(data)))
+    text = _dumps(data)
+    if _secrets.may_be_in(text):
+        text = _dumps(_secrets.mask_data(json.loads(text)))
+    return _fix_surrogates(text)
 
 
-def _open_approvals(events: Iterable[Event]) -> list[Event]:
-    """The `approval_needed` events that have had no answer."""
+def _open_approvals(events: Iterable[Event], answered_too: bool = False) -> list[Event]:
+    """The `approval_needed` events that have had no answer; or all whose calls have not begun."""
+    ends = ("tool_started", "tool_finished", None if answered_too else "approval")
     waiting = {}
     for event in events:
         if event.type == "approval_needed":
             waiting[event.run_id, event.call_id] = event
-        elif event.type in ("approval", "tool_started", "tool_finished"):
+        elif event.type in ends:
             waiting.pop((event.run_id, event.call_id), None)
     return list(waiting.values())
 
 
-def _fill_in_old_events(events: list[Event]) -> None:
-    """Give a run's events the fields that version 0.1.0 did not store."""
-    arguments = {}
-    for event in events:
-        event.setdefault("depth", event.run_id.count("."))
-        if event.type == "reply":
-            for call in event.message.get("tool_calls", ()):
-                arguments[event.run_id, call["id"]] = call["arguments"]
-        elif event.type == "tool_finished":
-            failure = "error:|exit code -?[1-9]" if event.name == "run_command" else "error:"
-            event.setdefault("failed", bool(re.match(failure, event.content)))
-            event.setdefault("arguments", arguments.get((event.run_id, event.call_id), {}))
+class _Move(NamedTuple):
+    """Where a run's project was, and where it is now. They are the same unless it has moved."""
 
-
-class _Relocation:
-    """Where paths now are, given that the folder `old` has been moved or copied to `new`."""
-
-    def __init__(self, old: Path, new: Path) -> None:
-        self.old = old
-        self.new = new
-        self.is_copy = old.exists() and not old.samefile(new)
+    old: Path
+    new: Path
 
     def place(self, path: Path) -> Path | None:
-        """The counterpart of `path`. In a copy, what was not copied along has none."""
-        old = self.old
-        new = self.new
-        if path.is_relative_to(old):
-            return new / path.relative_to(old)
-        if not self.is_copy and path.exists():
-            return path
-        while old.name and old.name == new.name:  # A folder further up may have gone along.
-            old = old.parent
-            new = new.parent
-            if path.is_relative_to(old) and (new / path.relative_to(old)).exists():
-                return new / path.relative_to(old)
-        return None if self.is_copy else path
+        """Where `path` is now. A copy of a project has no claim to a path outside of it."""
+        if path.is_relative_to(self.old):
+            return self.new / path.relative_to(self.old)
+        is_copy = self.old.exists() and not self.old.samefile(self.new)
+        return None if is_copy else path
 
 
-def _guess_earlier_journal(journal: Path, run_id: str, written: Path) -> Path:
-    """Where a journal was when version 0.1.0, which did not note that, wrote a file in a run."""
-    import mmap
-
-    def holds_run(path: str) -> bool:
-        # Opening it as a database would write beside it.
-        with suppress(OSError, ValueError), open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ).find(run_id.encode()) >= 0
-        return False
-
-    for folder, project in itertools.product(written.parents, journal.parents[:2]):
-        earlier = folder / journal.relative_to(project)
-        if earlier == journal:
-            break
-        has_moved = not folder.exists() and (project / written.relative_to(folder)).exists()
-        if has_moved or holds_run(str(earlier)) or holds_run(f"{earlier}-wal"):
-            return earlier
-    return journal
+def _folder_around(journal: Path) -> Path:
+    """The folder that a journal is in, or the project if that is a state folder."""
+    return journal.parents[1] if journal.parent.name == _STATE else journal.parent
 
 
 _journal_paths: set[Path] = set()  # All that this process has opened. No tool may touch them.
@@ -6280,6 +6336,7 @@ class _StoredWrite(NamedTuple):
 
     `pieces` is a JSON list. A pair in it is a range of the new content, and a number is that many
     bytes of `removed`. Without `pieces`, `removed` is all of the earlier content, or None.
+    One without `digests` stands for a command that could write in a folder.
     """
 
     new_folders: int
@@ -6335,6 +6392,107 @@ def _differences(old: bytes, new: bytes) -> Iterator[bytes | tuple[int, int]]:
             yield start, start + size
             expected = start + size
         position += size
+
+
+def _put_back(path: Path, writes: list[_StoredWrite]) -> str:
+    """Undo a run's writes to a file, if it is as the run left it. Returns what was done."""
+    first = writes[0]
+    if not first.digests:
+        return "left alone: commands may have changed files in it, and undo does not cover those"
+    if _real_path(path) != path or (path.exists() and not path.is_file()):
+        return "left alone: changed since"
+    if not path.exists():
+        return "as it was" if first.digest_before == _digest(None) else "left alone: changed since"
+    try:
+        with _changing(path):
+            now = path.read_bytes()
+            content = _undone(now, writes)
+            is_whole = _digest(content) == first.digest_before
+            if content == now:
+                return "as it was" if is_whole else "left alone: changed since"
+            if content is not None:
+                _write_atomically(path, content)
+                is_whole &= not first.mixed
+                return "restored" if is_whole else "restored as far as a change by something else"
+            path.unlink()
+    except OSError as error:
+        return f"left alone: {error.strerror or error}"
+    with suppress(OSError):
+        for folder in path.parents[: first.new_folders]:
+            folder.rmdir()
+    return "removed"
+
+
+def _undone(content: bytes | None, writes: list[_StoredWrite]) -> bytes | None:
+    """`content` as it was before the writes, as far back as nothing else has changed it."""
+    for write in reversed(writes):
+        digest = _digest(content)
+        if content is None or digest not in write.digests:
+            break
+        if digest != write.digest_before:  # Else a crash came before the write.
+            content = write.content_before(content)
+    return content
+
+
+class _Writes:
+    """What the runs of a journal have written, kept so that it can be undone."""
+
+    def __init__(self, database: _Database) -> None:
+        self._db = database
+
+    @contextmanager
+    def recording(self, run_id: str, change: _FileChange) -> Iterator[None]:
+        """Enclose a write. What it takes to undo it is on the disk before the block begins."""
+        write = _StoredWrite.of(change)
+        under_way = write._replace(digests=f"{write.original} {write.digests}")
+        self._add(run_id, change.path, under_way)
+        self._db.sync()
+        yield
+        latest = "SELECT max(rowid) FROM writes WHERE run = ? AND path = ?"
+        query = f"UPDATE writes SET digests = ? WHERE rowid = ({latest})"
+        self._db.query(query, write.digests, run_id, os.fsencode(change.path))
+
+    def record_command(self, run_id: str, folder: Path) -> None:
+        """Note that a command is about to run that can write in `folder`."""
+        self._add(run_id, folder, _StoredWrite(0, False, None, "", None, None))
+
+    def follow(self, run_id: str, move: _Move) -> None:
+        """Make a run's undo data follow its project, before the run goes on there."""
+        for path in self._paths(run_id):
+            key = (run_id, os.fsencode(path))
+            if place := move.place(path):
+                query = "UPDATE writes SET path = ? WHERE run = ? AND path = ?"
+                self._db.query(query, os.fsencode(place), *key)
+            else:  # It is the original's to undo.
+                self._db.query("DELETE FROM writes WHERE run = ? AND path = ?", *key)
+
+    def undo(self, run_id: str, move: _Move) -> dict[Path, str]:
+        """Put back what a run's file tools changed. Returns what was done to each file."""
+        columns = ", ".join(_StoredWrite._fields)
+        query = f"SELECT {columns} FROM writes WHERE run = ? AND path = ? ORDER BY rowid"
+        most_new = "SELECT ifnull(max(new_folders), 0) FROM writes WHERE run = ?"
+        ((new_folders,),) = self._db.query(most_new, run_id)
+        report = {}
+        for written in self._paths(run_id):
+            path = move.place(written)
+            if not path:
+                cure = f"Undo it in the original, with --project {move.old}"
+                report[written] = f"left alone: it is outside this copy of the project. {cure}"
+            elif not all(folder.exists() for folder in path.parents[new_folders:]):
+                report[path] = "left alone: its folder has moved"
+            else:
+                rows = self._db.query(query, run_id, os.fsencode(written))
+                report[path] = _put_back(path, [_StoredWrite(*row) for row in rows])
+        return report
+
+    def _add(self, run_id: str, path: Path, write: _StoredWrite) -> None:
+        query = "INSERT INTO writes VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+        self._db.query(query, run_id, os.fsencode(path), *write)
+
+    def _paths(self, run_id: str) -> list[Path]:
+        """The files that a run has changed, the latest first."""
+        query = "SELECT path FROM writes WHERE run = ? GROUP BY path ORDER BY min(rowid) DESC"
+        return [Path(os.fsdecode(name)) for (name,) in self._db.query(query, run_id)]
 
 
 class _RunRow(NamedTuple):
@@ -6395,28 +6553,15 @@ class _RunFilter(NamedTuple):
         return " AND ".join(conditions), list(itertools.chain(*conditions.values()))
 
 
-class _RunStore:
-    """The runs in one journal. Apart from `find`, its methods take a run's whole id."""
+class _RunReader:
+    """Finds and reads the runs in one journal. All its methods but `find` take a whole id."""
 
     def __init__(self, path: Path) -> None:
         self.path = _real_path(path)
         _journal_paths.add(self.path)
-        self._db = _Database(self.path)
-        self._texts = _SharedTexts(self._db)
-        self._db.query("SELECT 1")  # A journal that can't be used is refused at once.
-
-    def close(self) -> None:
-        self._db.close()
-
-    # -- Finding and reading runs
-
-    def ids_starting_with(self, prefix: str) -> list[str]:
-        """Up to five of them."""
-        start = _fix_surrogates(prefix).strip().lower()
-        if not start:
-            return []
-        query = "SELECT id FROM runs WHERE id >= ? AND id < ? LIMIT 5"
-        return [run_id for (run_id,) in self._db.query(query, start, f"{start}~")]
+        self.db = _Database(self.path)
+        self.texts = _SharedTexts(self.db)
+        self.db.query("SELECT 1")  # A journal that can't be used is refused at once.
 
     def batch_samples(self, name: str) -> list[str]:
         """One run of a batch for each of its terms, among the completed runs and the others."""
@@ -6424,15 +6569,14 @@ class _RunStore:
             "SELECT min(id) FROM runs WHERE id >= ? AND id < ? "
             "GROUP BY json_extract(task, '$.terms'), status = 'completed'"
         )
-        return [run_id for (run_id,) in self._db.query(query, name, f"{name}~")]
+        return [run_id for (run_id,) in self.db.query(query, name, f"{name}~")]
 
     def find(self, prefix: str) -> str:
-        """The id of the one run that starts with `prefix`; for "last", of the newest."""
-        ids = self.ids_starting_with(prefix)
-        if prefix.strip().lower() == "last":
-            newest = self._db.query("SELECT id FROM runs ORDER BY number DESC LIMIT 1")
-            ids = [run_id for (run_id,) in newest]
-        if not ids:
+        """The id of the one run that starts with `prefix`."""
+        start = _fix_surrogates(prefix).strip().lower()
+        query = "SELECT id FROM runs WHERE id >= ? AND id < ? LIMIT 5"
+        ids: list[str] = [run_id for (run_id,) in self.db.query(query, start, f"{start}~")]
+        if not (start and ids):
             raise ConfigError(f"there is no run {_brief(prefix)!r}. `runs` lists them.")
         if len(ids) > 1:
             raise ConfigError(
@@ -6440,23 +6584,30 @@ class _RunStore:
             )
         return ids[0]
 
-    def session_named(self, name: str) -> tuple[str, str | None]:
-        """The session that a name stands for, and the run, if it is by a run's id that it does.
+    def last_driven(self) -> str:
+        """The run that `run` or `resume` drove most recently."""
+        query = "SELECT id FROM driven JOIN runs ON id = run ORDER BY driven.rowid DESC LIMIT 1"
+        for (run_id,) in self.db.query(query):
+            return str(run_id)
+        raise ConfigError("`run` has left no run here to be the last. Give an id from `runs`.")
+
+    def session_named(self, name: str) -> str:
+        """The session that a name, or a run's whole id, stands for.
 
         A run that began outside any session is the start of the one that has its id as a name.
         """
-        is_session = self._db.query("SELECT 1 FROM runs WHERE session = ? LIMIT 1", name)
-        if re.fullmatch(r"last|[\da-f]{6,}", name):
-            with suppress(ConfigError):
-                row = self._row(self.find(name))
-                if not is_session or row.id == name:
-                    return row.session or row.id, row.id
-        return name, None
+        rows = self.db.query("SELECT session FROM runs WHERE id = ?", name)
+        return (rows[0][0] if rows else None) or name
+
+    def latest_task(self, session: str) -> _Task | None:
+        """The task of a session's latest run, of those that have settings."""
+        tasks = map(self.task, reversed(self.runs_of(session)))
+        return next((task for task in tasks if task.settings), None)
 
     def runs_of(self, session: str) -> list[str]:
         """The ids of a session's runs, oldest first."""
         query = "SELECT id FROM runs WHERE session = ? OR id = ? ORDER BY number"
-        return [run_id for (run_id,) in self._db.query(query, session, session)]
+        return [run_id for (run_id,) in self.db.query(query, session, session)]
 
     def describe(self, run_id: str) -> _Json:
         """A run as the public interfaces show it."""
@@ -6474,7 +6625,7 @@ class _RunStore:
             f"SELECT {_RUN_COLUMNS} FROM runs WHERE number < ? AND {condition} "
             "ORDER BY number DESC LIMIT ?"
         )
-        while page := self._db.query(query, below, *values, min(left, 100)):
+        while page := self.db.query(query, below, *values, min(left, 100)):
             for row in itertools.starmap(_RunRow, page):
                 run = self._describe(row)
                 below = row.number
@@ -6488,7 +6639,7 @@ class _RunStore:
         tokens = "json_extract(summary, '$.usage.total_tokens')"
         cost = "json_extract(summary, '$.usage.cost')"
         query = f"SELECT id, {tokens}, {cost} FROM runs WHERE {condition}"
-        for run_id, total, dollars in self._db.query(query, *values):
+        for run_id, total, dollars in self.db.query(query, *values):
             if total is not None:
                 yield {"total_tokens": total, "cost": dollars}
             elif wanted.status in (None, self.status(run_id)):
@@ -6497,72 +6648,53 @@ class _RunStore:
     def title_of(self, session: str) -> str:
         """The start of a session's first prompt."""
         query = "SELECT prompt FROM runs WHERE session = ? OR id = ? ORDER BY number LIMIT 1"
-        return "".join(prompt for (prompt,) in self._db.query(query, session, session))
-
-    def queues(self) -> list[str]:
-        """The servers, dead or alive, that have runs in their queues."""
-        query = "SELECT DISTINCT server FROM runs WHERE server IS NOT NULL"
-        return [server for (server,) in self._db.query(query)]
-
-    def queue_of(self, server: str) -> list[str]:
-        """The runs that a server has accepted and not ended, oldest first."""
-        query = "SELECT id FROM runs WHERE server = ? ORDER BY number"
-        return [run_id for (run_id,) in self._db.query(query, server)]
+        return "".join(prompt for (prompt,) in self.db.query(query, session, session))
 
     def status(self, run_id: str) -> str:
         """A run's status. One that is stored as running, and has no owner, was interrupted."""
         return self._with_true_status(self._row(run_id)).status
 
-    def awaiting(self, run_id: str) -> AbstractContextManager[None]:
-        """Keep a run from being pruned before the one who waits for it has read its end."""
-        return self.owning(f"awaited {run_id}")
-
     def has_owner(self, name: str) -> bool:
         """Whether a live process owns the run, the session or the queue of this name."""
         try:
-            return _LockFile.is_locked(self._db.lock_path, name)
+            return _LockFile.is_locked(self.db.lock_path, name)
         except OSError as error:
-            raise self._db.error(error) from error
+            raise self.db.error(error) from error
 
     def task(self, run_id: str) -> _Task:
         """A run's task, without its history. Once it starts, its first event has the prompt."""
-        rows = self._db.query("SELECT task FROM runs WHERE id = ?", run_id)
+        rows = self.db.query("SELECT task FROM runs WHERE id = ?", run_id)
         if not rows:
-            raise self._db.damage(f"run {run_id} is gone")
-        data = self._db.parse(rows[0][0])
+            raise self.db.damage(f"run {run_id} is gone")
+        data = self.db.parse(rows[0][0])
         names = [item.name for item in dataclasses.fields(_Task)]
         return _Task(**{name: data[name] for name in names if name in data})
 
     def events(self, run_id: str, after: int = 0) -> list[Event]:
         """A run's events past the `seq` given. Types that we don't know are passed on."""
-        rows = self._db.query(
+        rows = self.db.query(
             f"SELECT data FROM runs, events WHERE runs.id = ? AND {_EVENTS_OF_RUN} "
             "AND events.id - (number << 32) > ? ORDER BY events.id",
             run_id,
             after,
         )
-        events = [Event(self._db.parse(data, _COMMON_FIELDS - {"depth"})) for (data,) in rows]
-        if not all("depth" in event for event in events):
-            if after:  # Filling them in takes the events before them.
-                return self.events(run_id)[after:]
-            with suppress(LookupError, AttributeError, TypeError):  # The check below reports it.
-                _fill_in_old_events(events)
+        events = [Event(self.db.parse(data, _COMMON_FIELDS)) for (data,) in rows]
         for seq, event in enumerate(events, after + 1):
-            fields = _EVENT_TYPES.get(event["type"], set()) | _COMMON_FIELDS
+            fields = _EVENT_TYPES.get(event["type"], set())
             if event["seq"] != seq or not event.keys() >= fields:
-                raise self._db.damage(f"run {run_id} has lost all or part of event {seq}")
+                raise self.db.damage(f"run {run_id} has lost all or part of event {seq}")
         if events and events[0]["seq"] == 1 and "history" in events[0]:
             events[0]["history"] = events[0]["history"] or self._history(run_id)
         return events
 
     def _history(self, run_id: str) -> list[_Json]:
-        ((key,),) = self._db.query("SELECT history FROM runs WHERE id = ?", run_id)
-        return [self._db.parse(text) for text in self._texts.get(key)] if key else []
+        ((key,),) = self.db.query("SELECT history FROM runs WHERE id = ?", run_id)
+        return [self.db.parse(text) for text in self.texts.get(key)] if key else []
 
     def _row(self, run_id: str) -> _RunRow:
-        rows = self._db.query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id = ?", run_id)
+        rows = self.db.query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id = ?", run_id)
         if not rows:
-            raise self._db.damage(f"run {run_id} is gone")
+            raise self.db.damage(f"run {run_id} is gone")
         return _RunRow(*rows[0])
 
     def _with_true_status(self, row: _RunRow) -> _RunRow:
@@ -6586,9 +6718,9 @@ class _RunStore:
             run.update(dict.fromkeys(_SUMMARY_FIELDS))
             run.update(usage=so_far.usage.to_dict(), turns=len(so_far.turns))
             if row.summary and row.status == "queued":
-                run["error"] = self._db.parse(row.summary).get("held")
+                run["error"] = self.db.parse(row.summary).get("held")
         else:
-            run.update(self._db.parse(row.summary, _SUMMARY_FIELDS))
+            run.update(self.db.parse(row.summary, _SUMMARY_FIELDS))
         if row.status == "needs_approval":
             run["pending"] = _open_approvals(self.events(row.id))
         return run
@@ -6602,12 +6734,12 @@ class _RunStore:
         """A session's runs, up to the run with the number `before`."""
         messages: list[Message] = []
         room = None
-        counts: list[tuple[str, tuple[int, int]]] = []
+        counts: list[tuple[str, _Count]] = []
         query = (
             "SELECT id, status FROM runs WHERE (session = ? OR id = ?) AND number < ? "
             "ORDER BY number"
         )
-        for run_id, status in self._db.query(query, name, name, before):
+        for run_id, status in self.db.query(query, name, name, before):
             transcript = self._transcript(run_id)
             if status == "failed" and not (transcript.turns or transcript.is_blameless):
                 continue  # A prompt that the server refused would be refused again.
@@ -6617,9 +6749,17 @@ class _RunStore:
             if transcript.room:
                 room = transcript.room
                 counts.clear()
-            elif transcript.first_count:
-                counts.append((transcript.model, transcript.first_count))
+            elif transcript.counts:
+                counts.append((transcript.model, transcript.counts[0]))
         return _Session(messages, room, counts)
+
+
+class _RunStore(_RunReader):
+    """Changes the runs in one journal. A run has one owner at a time, and only it may do so."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.writes = _Writes(self.db)
 
     # -- Owning and driving a run
 
@@ -6628,14 +6768,14 @@ class _RunStore:
         """Own a run, a session or a queue. A run's status changes only under this. Raises _Busy."""
         with ExitStack() as stack:
             try:
-                stack.enter_context(_locked(self._db.lock_path, patience, name))
+                stack.enter_context(_locked(self.db.lock_path, patience, name))
             except TimeoutError:
                 raise _Busy(
                     f"run {name} is running in another process or thread. "
                     "Wait for it, or stop that one."
                 ) from None
             except OSError as error:
-                raise self._db.error(error) from error
+                raise self.db.error(error) from error
             yield
 
     @contextmanager
@@ -6645,72 +6785,82 @@ class _RunStore:
         If the journal knows the run, its stored task is used instead of `task`.
         """
         with self.owning(run_id), ExitStack() as stack:
-            known = self._db.query("SELECT number, status FROM runs WHERE id = ?", run_id)
+            known = self.db.query("SELECT number, status FROM runs WHERE id = ?", run_id)
             number, status = known[0] if known else (math.inf, None)
             if only_if_queued and status != "queued":
                 raise _Busy(f"run {run_id} is not queued any more.")
             if known or task is None:
                 start = self._stored_start(run_id)
             else:
-                self._db.check_in_place()
+                self.db.check_in_place()
                 start = _Start(task)
-            if session := start.task.session:
-                if self.has_owner(f"session {session}"):
-                    _log().warning("Waiting for another run of the session %s.", session)
-                stack.enter_context(self.owning(f"session {session}", math.inf))
-                start = start._replace(session=self._session(session, number))
-            yield start
+            session = start.task.session
+            if session and self.has_owner(f"session {session}"):
+                _log().warning("Waiting for another run of the session %s.", session)
+            # A run outside any session can be followed up by its id, while it is still under way.
+            stack.enter_context(self.owning(f"session {session or run_id}", math.inf))
+            if start.events and status != "completed":
+                later = map(self.describe, self._later_runs(run_id))
+                if any(run["turns"] for run in later):
+                    self._refuse_if_withdrawn(run_id, start.events)
+            if (session or start.events) and status != "completed":
+                self.withdraw_requests(session or run_id, but=run_id)
+            yield start._replace(session=self._session(session, number)) if session else start
 
     def _stored_start(self, run_id: str) -> _Start:
         task = self.task(run_id)
         events = self.events(run_id)
         if not (events or task.prompt or task.images):
-            raise self._db.damage(f"run {run_id} has lost its prompt")
+            raise self.db.damage(f"run {run_id} has lost its prompt")
         if not events:
             task.history = task.history or self._history(run_id)
         elif task.journal != str(self.path):
-            self._move_files(run_id, self._relocation(run_id))
+            self._follow(run_id, self._move_of_journal(run_id), task.settings)
         return _Start(task, None, events)
+
+    def note_driven(self, run_id: str) -> None:
+        """Make this the last run of the command line, from when it starts."""
+        self.db.query("REPLACE INTO driven VALUES (?)", run_id)
 
     def record(self, run_id: str, event: Event, task: _Task) -> None:
         """Commit an event of a run that we own, together with the status that it brings."""
         kind = event["type"]
         if event["depth"] or not kind.startswith("run_"):
             return self._append(run_id, event)
-        with self._db.transaction():
+        with self.db.transaction():
             if kind == "run_started":
-                self._add(run_id, event["agent"], task, server=None)
+                self.add(run_id, event["agent"], task, server=None)
                 self._set_task(run_id, replace(task, prompt="", images=[], journal=str(self.path)))
                 event = Event(event, history=[])
             if kind in ("run_started", "run_resumed"):
-                self._set_status(run_id, "running", unless=["completed"])
+                self.set_status(run_id, "running", unless=["completed"])
             elif kind == "run_held":
-                self._set_status(run_id, "queued", {"held": event["reason"]}, only=["running"])
+                self.set_status(run_id, "queued", {"held": event["reason"]}, only=["running"])
             elif kind == "run_finished":
                 summary = {name: event[name] for name in _SUMMARY_FIELDS}
-                self._set_status(run_id, event["stop_reason"], summary, only=["running"])
+                self.set_status(run_id, event["stop_reason"], summary, only=["running"])
             self._append(run_id, event)
 
     def _append(self, run_id: str, event: Event) -> None:
         query = "INSERT INTO events SELECT (number << 32) + ?, ? FROM runs WHERE id = ?"
-        self._db.query(query, event["seq"], _stored(event), run_id)
+        self.db.query(query, event["seq"], _stored(event), run_id)
 
-    def _add(self, run_id: str, agent: str, task: _Task, server: str | None) -> None:
+    def add(self, run_id: str, agent: str, task: _Task, server: str | None) -> None:
         """Add a queued run with its history, unless it is there."""
         title = _brief(_secrets.mask(task.prompt[:2000]), 200)
         data = _stored_task(task) if server else "{}"  # Else it starts now.
-        self._db.query(
+        self.db.query(
             "INSERT OR IGNORE INTO runs "
             "(id, agent, status, session, started, prompt, task, server) "
             "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?)",
             *(run_id, agent, task.session, time.time(), title, data, server),
         )
         has_none = "SELECT 1 FROM runs WHERE id = ? AND history IS NULL"
-        if task.history and self._db.query(has_none, run_id):
-            key = self._texts.put(map(_stored, task.history))
-            self._db.query("UPDATE runs SET history = ? WHERE id = ?", key, run_id)
+        if task.history and self.db.query(has_none, run_id):
+            key = self.texts.put(map(_stored, task.history))
+            self.db.query("UPDATE runs SET history = ? WHERE id = ?", key, run_id)
 
-    def _set_status(
+    def set_status(
         self,
         run_id: str,
         status: str,
@@ -6720,57 +6870,66 @@ class _RunStore:
         unless: Sequence[str] = (),
     ) -> None:
         """The one place where a run's status changes: `only` from some, or `unless` it is one."""
-        rows = self._db.query("SELECT status FROM runs WHERE id = ?", run_id)
+        rows = self.db.query("SELECT status FROM runs WHERE id = ?", run_id)
         current = rows[0][0] if rows else "gone"
         if (only and current not in only) or current in (*unless, "gone"):
             raise _Busy(f"run {run_id} can't become {status}: it is {current}.")
         leaves_queue = "" if status in _UNFINISHED else ", server = NULL"
         query = f"UPDATE runs SET status = ?, summary = ?{leaves_queue} WHERE id = ?"
-        self._db.query(query, status, summary and _stored(summary), run_id)
+        self.db.query(query, status, summary and _stored(summary), run_id)
 
     def _set_task(self, run_id: str, task: _Task) -> None:
         data = _stored_task(task)
-        self._db.query("UPDATE runs SET task = ? WHERE id = ?", data, run_id)
+        self.db.query("UPDATE runs SET task = ? WHERE id = ?", data, run_id)
 
     # -- Steering a run that nobody drives
 
-    def enqueue(self, run_id: str, agent: str, task: _Task, server: str) -> None:
-        """Add a run to a server's queue. A durable one is on the disk when this returns."""
-        self._db.check_in_place()
-        with self._db.transaction() if task.history else nullcontext():
-            self._add(run_id, agent, task, server)
-        if task.durable:
-            self._db.sync()
-
-    def check_writable(self) -> None:
-        """Raise JournalError unless a job could now be stored."""
-        self._db.check_in_place()
-        self._db.query("REPLACE INTO texts VALUES ('trial', zeroblob(100000))")
-        self._db.query("DELETE FROM texts WHERE key = 'trial'")
-
-    def check_in_place(self) -> None:
-        self._db.check_in_place()
-
-    def adopt(self, run_id: str, earlier: str, server: str) -> bool:
-        """Move a run that nobody drives from one server's queue to another's.
-
-        Returns whether it moved. One that is not durable is only taken out: its client is gone.
-        """
-        with self.owning(run_id, patience=0), self._db.transaction():
-            query = "UPDATE runs SET server = ? WHERE id = ? AND server = ?"
-            is_durable = self.task(run_id).durable
-            if not self._db.change(query, server if is_durable else None, run_id, earlier):
-                return False
-            if is_durable:
-                self._set_status(run_id, "queued", only=_UNFINISHED)
-            elif self._row(run_id).status == "queued":
-                self._conclude(run_id, "cancelled", "its client is gone.", ["queued"])
-            return is_durable
-
-    def take_up(self, run_id: str, settings: _Settings, relocation: _Relocation) -> None:
+    def take_up(self, run_id: str, move: _Move, settings: _Json) -> None:
         """Note that a run goes on with these settings, in its project as it now is."""
         with self.owning(run_id):
-            self._move_files(run_id, relocation, settings=settings)
+            self._follow(run_id, move, settings)
+
+    def undo(self, run_id: str, move: _Move | None = None) -> dict[Path, str]:
+        """Put back what a run's file tools changed. Returns what was done to each file."""
+        with self.owning(run_id):
+            return self.writes.undo(run_id, move or self._move_of_journal(run_id))
+
+    def _move_of_journal(self, run_id: str) -> _Move:
+        """A program names no project, so for its runs the journal's folder stands for that."""
+        earlier = Path(self.task(run_id).journal or self.path)
+        return _Move(_folder_around(earlier), _folder_around(self.path))
+
+    def _follow(self, run_id: str, move: _Move, settings: _Json | None) -> None:
+        with self.db.transaction():
+            self.writes.follow(run_id, move)
+            task = replace(self.task(run_id), journal=str(self.path), settings=settings)
+            self._set_task(run_id, task)
+
+    def withdraw_requests(self, session: str, but: str) -> None:
+        """End the other runs of a session that wait for approval.
+
+        The model is about to be told that their calls were not run, and may make them again.
+        """
+        query = (
+            "SELECT id FROM runs WHERE (session = ? OR id = ?) AND +status = 'needs_approval' "
+            "AND id != ?"
+        )
+        for (run_id,) in self.db.query(query, session, session, but):
+            with suppress(_Busy):  # Whoever has it will find that the conversation has gone on.
+                why = "the conversation went on, which withdrew its request for approval."
+                self.conclude(run_id, "cancelled", why, ["needs_approval"])
+
+    def _later_runs(self, run_id: str) -> list[str]:
+        runs = self.runs_of(self.session_named(run_id))
+        return runs[runs.index(run_id) + 1 :]
+
+    def _refuse_if_withdrawn(self, run_id: str, events: Sequence[Event]) -> None:
+        """Raise if a run that a later one has followed was about to make a call with approval."""
+        if _open_approvals(events, answered_too=True):
+            raise ConfigError(
+                f"a later message has withdrawn the request for approval of run {run_id}. "
+                "If the call is still needed, ask for it in that conversation."
+            )
 
     def decide(
         self,
@@ -6784,8 +6943,10 @@ class _RunStore:
 
         With `server`, the run must be waiting, and goes into that server's queue. Raises _Busy.
         """
-        with self.owning(run_id), self._db.transaction():
+        with self.owning(run_id), self.db.transaction():
             events = self.events(run_id)
+            if self._later_runs(run_id):
+                self._refuse_if_withdrawn(run_id, events)
             asked = [event for event in _open_approvals(events) if call_id in (None, event.call_id)]
             if call_id and not asked:
                 raise _Busy(f"the call {_brief(call_id)!r} is not waiting for approval.")
@@ -6796,112 +6957,105 @@ class _RunStore:
                 answer = _new_event("approval", question.run_id, question.agent, fields)
                 self._append(run_id, Event(answer, seq=seq))
             if server:
-                self._set_status(run_id, "queued", only=["needs_approval"])
+                self.set_status(run_id, "queued", only=["needs_approval"])
                 self._set_task(run_id, replace(self.task(run_id), durable=True))
-                self._db.query("UPDATE runs SET server = ? WHERE id = ?", server, run_id)
-        self._db.sync()
+                self.db.query("UPDATE runs SET server = ? WHERE id = ?", server, run_id)
+        self.db.sync()
 
     def conclude(self, run_id: str, reason: str, error: str, only: Sequence[str]) -> None:
         """End a run without driving it, if its status is among `only`. Raises _Busy."""
-        with self.owning(run_id), self._db.transaction():
-            self._conclude(run_id, reason, error, only)
+        with self.owning(run_id), self.db.transaction():
+            self.record_end(run_id, reason, error, only)
 
-    def _conclude(self, run_id: str, reason: str, error: str, only: Sequence[str]) -> None:
+    def record_end(self, run_id: str, reason: str, error: str, only: Sequence[str]) -> None:
+        """`conclude`, for one who owns the run and has begun a transaction."""
         run = self.describe(run_id)
         summary = {**{name: run[name] for name in _SUMMARY_FIELDS}, "error": error}
-        self._set_status(run_id, reason, summary, only=only)
+        self.set_status(run_id, reason, summary, only=only)
         event = _new_event("run_finished", run_id, run["agent"], {**summary, "stop_reason": reason})
         self._append(run_id, Event(event, seq=len(self.events(run_id)) + 1))
 
-    # -- Undoing and pruning
 
-    @contextmanager
-    def record_write(self, run_id: str, change: _FileChange) -> Iterator[None]:
-        """Enclose a write. What it takes to undo it is on the disk before the block begins."""
-        write = _StoredWrite.of(change)
-        key = (run_id, os.fsencode(change.path))
-        under_way = write._replace(digests=f"{write.original} {write.digests}")
-        self._db.query("INSERT INTO writes VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *key, *under_way)
-        self._db.sync()
-        yield
-        latest = "SELECT max(rowid) FROM writes WHERE run = ? AND path = ?"
-        self._db.query(
-            f"UPDATE writes SET digests = ? WHERE rowid = ({latest})", write.digests, *key
-        )
+class _Queues:
+    """The servers' queues in a journal. A run is in one from its acceptance until it ends."""
 
-    def _written(self, run_id: str) -> list[Path]:
-        """The files that a run has changed, the latest first."""
-        query = "SELECT path FROM writes WHERE run = ? GROUP BY path ORDER BY min(rowid) DESC"
-        return [Path(os.fsdecode(name)) for (name,) in self._db.query(query, run_id)]
+    def __init__(self, store: _RunStore) -> None:
+        self._store = store
+        self._db = store.db
 
-    def _relocation(self, run_id: str) -> _Relocation:
-        """What has become of a run's project, going by what has become of this journal."""
-        noted = self.task(run_id).journal
-        earlier = Path(noted or self.path)
-        written = self._written(run_id)
-        if written and not noted:
-            earlier = _guess_earlier_journal(self.path, run_id, written[0])
-        old = earlier.parent
-        new = self.path.parent
-        if old.name == new.name == _STATE:
-            old = old.parent
-            new = new.parent
-        has_moved_alone = old.exists() and not earlier.exists()
-        return _Relocation(new if has_moved_alone else old, new)
+    def servers(self) -> list[str]:
+        """The servers, dead or alive, that have runs in their queues."""
+        query = "SELECT DISTINCT server FROM runs WHERE server IS NOT NULL"
+        return [server for (server,) in self._db.query(query)]
 
-    def _move_files(self, run_id: str, relocation: _Relocation, **changes: Any) -> None:
-        """Make a run's undo data follow its project, before the run goes on there."""
-        with self._db.transaction():
-            for path in self._written(run_id):
-                place = relocation.place(path)
-                key = (run_id, os.fsencode(path))
-                if place:
-                    query = "UPDATE writes SET path = ? WHERE run = ? AND path = ?"
-                    self._db.query(query, os.fsencode(place), *key)
-                else:  # It is the original's to undo.
-                    self._db.query("DELETE FROM writes WHERE run = ? AND path = ?", *key)
-            self._set_task(run_id, replace(self.task(run_id), journal=str(self.path), **changes))
+    def runs_of(self, server: str) -> list[str]:
+        """The runs that a server has accepted and not ended, oldest first."""
+        query = "SELECT id FROM runs WHERE server = ? ORDER BY number"
+        return [run_id for (run_id,) in self._db.query(query, server)]
 
-    def undo(self, run_id: str, relocation: _Relocation | None = None) -> dict[Path, str]:
-        """Put back what a run's file tools changed. Returns what was done to each file."""
-        columns = ", ".join(_StoredWrite._fields)
-        query = f"SELECT {columns} FROM writes WHERE run = ? AND path = ? ORDER BY rowid"
-        report = {}
-        with self.owning(run_id):
-            relocation = relocation or self._relocation(run_id)
-            most_new = "SELECT ifnull(max(new_folders), 0) FROM writes WHERE run = ?"
-            ((new_folders,),) = self._db.query(most_new, run_id)
-            for written in self._written(run_id):
-                path = relocation.place(written)
-                if path and not path.parents[min(new_folders, len(path.parents) - 1)].exists():
-                    report[path] = "left alone: its folder has moved"
-                elif path:
-                    rows = self._db.query(query, run_id, os.fsencode(written))
-                    report[path] = _put_back(path, [_StoredWrite(*row) for row in rows])
-                else:
-                    report[written] = "left alone: it belongs to the project that this is a copy of"
-        return report
+    def add(self, run_id: str, agent: str, task: _Task, server: str) -> None:
+        """Add a run to a server's queue. A durable one is on the disk when this returns."""
+        self._db.check_in_place()
+        with self._db.transaction() if task.history else nullcontext():
+            self._store.add(run_id, agent, replace(task, journal=str(self._store.path)), server)
+        if task.session:
+            self._store.withdraw_requests(task.session, but=run_id)
+        if task.durable:
+            self._db.sync()
 
-    def prune(self, days: float) -> int:
-        """Delete the runs that have been still for `days`, unless their session has not."""
-        cutoff = time.time() - days * 86400
+    def check_writable(self) -> None:
+        """Raise JournalError unless a job could now be stored."""
+        self._db.query("REPLACE INTO texts VALUES ('trial', zeroblob(100000))")
+        self._db.query("DELETE FROM texts WHERE key = 'trial'")
+
+    def adopt(self, run_id: str, earlier: str, server: str) -> bool:
+        """Move a run that nobody drives from one server's queue to another's.
+
+        Returns whether it moved. One that is not durable is only taken out: its client is gone.
+        """
+        store = self._store
+        with store.owning(run_id, patience=0), self._db.transaction():
+            query = "UPDATE runs SET server = ? WHERE id = ? AND server = ?"
+            is_durable = store.task(run_id).durable
+            if not self._db.change(query, server if is_durable else None, run_id, earlier):
+                return False
+            if is_durable:
+                store.set_status(run_id, "queued", only=_UNFINISHED)
+            elif store.status(run_id) == "queued":
+                store.record_end(run_id, "cancelled", "its client is gone.", ["queued"])
+            return is_durable
+
+    def awaiting(self, run_id: str) -> AbstractContextManager[None]:
+        """Keep a run from being pruned before the one who waits for it has read its end."""
+        return self._store.owning(f"awaited {run_id}")
+
+
+class _Pruner:
+    """Deletes old runs and gives their space back, in steps that need only a few megabytes."""
+
+    def __init__(self, store: _RunStore, days: float) -> None:
+        self._store = store
+        self._db = store.db
+        self._cutoff = time.time() - days * 86400
+
+    def prune(self) -> int:
+        """Delete the runs that have been still, unless their session has not. Returns how many."""
+        runs = self._db.query("SELECT id, ifnull(session, id) FROM runs")
+        live = {session for run_id, session in runs if self._is_live(run_id)}
+        old = [run_id for run_id, session in runs if session not in live]
         deleted = 0
-        with self._db.shrinking():
-            runs = self._db.query("SELECT id, ifnull(session, id) FROM runs")
-            live = {session for run_id, session in runs if self._is_live(run_id, cutoff)}
-            old = [run_id for run_id, session in runs if session not in live]
-            for start in range(0, len(old), 8):  # A large transaction would need free space.
-                with self._db.transaction():
-                    for run_id in old[start : start + 8]:
-                        is_awaited = self.has_owner(f"awaited {run_id}")
-                        if not (is_awaited or self._is_live(run_id, cutoff)):
-                            self._delete(run_id)
-                            deleted += 1
-            self._delete_unused_texts()
+        for start in range(0, len(old), 8):
+            with self._db.transaction():
+                for run_id in old[start : start + 8]:
+                    if not (self._store.has_owner(f"awaited {run_id}") or self._is_live(run_id)):
+                        self._delete(run_id)
+                        deleted += 1
+        self._delete_unused_texts()
+        self._give_space_back()
         return deleted
 
-    def _is_live(self, run_id: str, cutoff: float) -> bool:
-        """Whether a run has done anything since `cutoff`, or is one that must still go on."""
+    def _is_live(self, run_id: str) -> bool:
+        """Whether a run has done anything since the cutoff, or is one that must still go on."""
         last_event = (
             f"SELECT json_extract(data, '$.time') FROM events WHERE {_EVENTS_OF_RUN} "
             "ORDER BY events.id DESC LIMIT 1"
@@ -6910,8 +7064,9 @@ class _RunStore:
             f"SELECT status, server, max(started, ifnull(({last_event}), 0)) FROM runs WHERE id = ?"
         )
         for status, server, touched in self._db.query(query, run_id):
-            is_waiting_job = status == "needs_approval" and self.task(run_id).durable
-            return bool(touched >= cutoff or server or is_waiting_job or self.has_owner(run_id))
+            is_waiting_job = status == "needs_approval" and self._store.task(run_id).durable
+            is_recent = touched >= self._cutoff
+            return bool(is_recent or server or is_waiting_job or self._store.has_owner(run_id))
         return False
 
     def _delete(self, run_id: str) -> None:
@@ -6919,62 +7074,31 @@ class _RunStore:
         self._db.query(f"DELETE FROM events WHERE id IN ({events})", run_id)
         self._db.query("DELETE FROM runs WHERE id = ?", run_id)
         self._db.query("DELETE FROM writes WHERE run = ?", run_id)
+        self._db.query("DELETE FROM driven WHERE run = ?", run_id)
 
     def _delete_unused_texts(self) -> None:
-        is_done = False
-        batch = 32
-        while not is_done:
-            with self._db.transaction():  # Between two of these, a new run may come to need a text.
-                lists = self._db.query("SELECT history FROM runs WHERE history IS NOT NULL")
-                unused = self._texts.unused(key for (key,) in lists)
-                for key in unused[:batch]:
-                    self._db.query("DELETE FROM texts WHERE key = ?", key)
-            is_done = len(unused) <= batch
-            batch = max(batch, len(unused) // 20)
+        with self._db.transaction():  # Meanwhile, no new run can come to need a text.
+            lists = self._db.query("SELECT history FROM runs WHERE history IS NOT NULL")
+            for key in self._store.texts.unused(key for (key,) in lists):
+                self._db.query("DELETE FROM texts WHERE key = ?", key)
 
-
-def _put_back(path: Path, writes: list[_StoredWrite]) -> str:
-    """Undo a run's writes to a file, if it is as the run left it. Returns what was done."""
-    first = writes[0]
-    if _real_path(path) != path or (path.exists() and not path.is_file()):
-        return "left alone: changed since"
-    if not path.exists():
-        return "as it was" if first.digest_before == _digest(None) else "left alone: changed since"
-    try:
-        with _changing(path):
-            now = path.read_bytes()
-            content = _undone(now, writes)
-            is_whole = _digest(content) == first.digest_before
-            if content == now:
-                return "as it was" if is_whole else "left alone: changed since"
-            if content is not None:
-                _write_atomically(path, content)
-                is_whole &= not first.mixed
-                return "restored" if is_whole else "restored as far as a change by something else"
-            path.unlink()
-    except OSError as error:
-        return f"left alone: {error.strerror or error}"
-    with suppress(OSError):
-        for folder in path.parents[: first.new_folders]:
-            folder.rmdir()
-    return "removed"
-
-
-def _undone(content: bytes | None, writes: list[_StoredWrite]) -> bytes | None:
-    """`content` as it was before the writes, as far back as nothing else has changed it."""
-    for write in reversed(writes):
-        digest = _digest(content)
-        if content is None or digest not in write.digests:
-            break
-        if digest != write.digest_before:  # Else a crash came before the write.
-            content = write.content_before(content)
-    return content
+    def _give_space_back(self) -> None:
+        if self._db.query("PRAGMA auto_vacuum") == [(0,)]:  # One from format 1 is copied, once.
+            self._db.query("PRAGMA auto_vacuum = INCREMENTAL")
+            self._db.query("VACUUM")
+        while True:
+            self._db.query("PRAGMA wal_checkpoint(TRUNCATE)")
+            if not self._db.query("PRAGMA freelist_count")[0][0]:
+                return
+            with self._db.transaction():
+                for _ in range(512):  # Python runs only the first step of this statement.
+                    self._db.query("PRAGMA incremental_vacuum(1)")
 
 
 class Journal(_Closing):
     """Runs and their events in one SQLite file, shared safely among threads and processes.
 
-    Wherever it takes a run's id, a unique prefix is enough.
+    Wherever it takes a run's id, a unique prefix is enough, and "last" is the newest run.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -6986,7 +7110,7 @@ class Journal(_Closing):
 
     def close(self) -> None:
         """Close the file. It is opened again if the journal is used again."""
-        self.store.close()
+        self.store.db.close()
 
     def runs(self, limit: int | None = None, before: str | None = None) -> Iterator[_Json]:
         """The runs, newest first; with `before`, those older than that run.
@@ -6994,26 +7118,33 @@ class Journal(_Closing):
         Each has `run_id`, `agent`, `session`, `started`, `prompt`, `output`, `error`, `usage`,
         `turns`, `seconds` and `status`: a stop reason, or queued, running or interrupted.
         """
-        return self.store.newest(limit, self.store.find(before) if before else None)
+        return self.store.newest(limit, self._find(before) if before else None)
 
     def run(self, run_id: str) -> _Json:
         """One run, as `runs` gives it."""
-        return self.store.describe(self.store.find(run_id))
+        return self.store.describe(self._find(run_id))
 
     def events(self, run_id: str, after: int = 0) -> list[Event]:
         """A run's events, its sub-agents' among them, past the `seq` given."""
-        return self.store.events(self.store.find(run_id), after)
+        return self.store.events(self._find(run_id), after)
 
     def undo(self, run_id: str) -> dict[Path, str]:
-        """Put back what a run's file tools changed. Returns what was done to each file."""
-        return self.store.undo(self.store.find(run_id))
+        """Put back what a run's file tools changed. Returns what was done to each file.
+
+        If commands could write too, their workspace is among those, as left alone.
+        """
+        return self.store.undo(self._find(run_id))
 
     def prune(self, days: float) -> int:
         """Delete the runs that have been still for `days`, unless their session has not.
 
         Returns how many were deleted.
         """
-        return self.store.prune(days)
+        return _Pruner(self.store, days).prune()
+
+    def _find(self, run_id: str) -> str:
+        newest = next(self.runs(limit=1), {}) if run_id == "last" else {}
+        return self.store.find(newest.get("run_id", run_id))
 
 
 # == 12. The loop =================================================================================
@@ -7058,6 +7189,7 @@ class _Check(NamedTuple):
 
     command: str
     run: Callable[[str], tuple[bool, str]]
+    writes_in: Path | None  # the workspace, if it can write there
 
 
 class _Prepared:
@@ -7085,15 +7217,12 @@ class _Prepared:
         """Whether the model's last text is the answer, just as it is streamed."""
         return not (self.output or self.strategy or self.check)
 
-    def system_prompt(self, own: str | None) -> str:
-        """The runner's own system prompt, followed by how to answer."""
-        parts = [own, *(_secrets.mask_result(briefing()) for briefing in self.registry.briefings)]
+    def system_prompt(self, own: str | None, facts: dict[str, str]) -> str:
+        """The runner's own system prompt, followed by what else to know, and how to answer."""
+        parts = [own, "\n".join(filter(None, facts.values()))]
+        parts += [_secrets.mask_result(briefing()) for briefing in self.registry.briefings]
         if self.strategy:
             parts.append(self.strategy.instruction)
-        if self.check:
-            parts.append(
-                f"Your answer is taken only if this command then passes: {self.check.command}"
-            )
         if self.output:
             parts.append(self.output.instruction(self.has_tools))
         return _fix_surrogates("\n\n".join(filter(None, parts)))
@@ -7168,6 +7297,10 @@ class _EventStream:
         if self.listener and not self.crash:
             self.listener(event)
 
+    def record_command(self, folder: Path) -> None:
+        if self.store:
+            self.store.writes.record_command(self.run_id, folder)
+
 
 class _Run:
     """One run of one agent. A sub-agent's run has a `parent`, and shares its stream of events."""
@@ -7197,6 +7330,7 @@ class _Run:
         self.calls = _ToolCalls(self)
         self.answers: dict[int, Any] = {}  # by turn
         self.context = _Context(self)
+        self.facts = runner.facts()  # until the model has been told them
         self.transcript = _Transcript(run_id, start.session)
         self.transcript.replay(start.events)
         self.unpriced_before = len(self.transcript.unpriced)
@@ -7227,7 +7361,7 @@ class _Run:
             with _CancelScope(self.runner.timeout, cancel) as self.scope:
                 self.begin()
                 self.toolset = self.runner.toolset()
-                self.context.begin()
+                self.context.offer_recall()
                 self.drive()
             result = self.end("completed")
         except _Stopped as stop:
@@ -7253,14 +7387,35 @@ class _Run:
         if callable(self.runner.system_prompt):
             self.own_prompt = _call_and_await(self.runner.system_prompt)
             _check_type("what system_prompt gives", self.own_prompt, str, "text")
+        # The system prompt goes on stating what it did when the conversation began.
+        history = map(Message.from_dict, self.start.task.history if self.facts else ())
+        earlier = _latest_fact("stated", [*self.transcript.session.messages, *history])
+        stated = {name: earlier.get(name, fact) for name, fact in self.facts.items()}
         self.emit(
             "run_started",
             prompt=self.start.task.prompt,
             images=self.start.task.images,
             history=self.start.task.history,
-            system=self.prepared.system_prompt(self.own_prompt),
+            system=self.prepared.system_prompt(self.own_prompt, stated),
             model=self.model_name(),
+            **({"stated": stated} if stated else {}),
         )
+
+    def tell_news(self) -> None:
+        """Tell the model which facts have changed, such as the date.
+
+        Changing the system prompt instead would spoil the server's cache, and Claude's thinking.
+        """
+        view = self.transcript.view()
+        known = _latest_fact("stated", view) | _latest_fact("told", view)
+        news = [
+            fact or f"This no longer holds: {known[name]}"
+            for name, fact in self.facts.items()
+            if fact != known.get(name, fact)
+        ]
+        if news:
+            self.emit("note", text="[Update. {}]".format("\n".join(news)), told=self.facts)
+        self.facts = {}
 
     def model_name(self) -> str:
         model = self.runner.model
@@ -7406,6 +7561,8 @@ class _Run:
     def ask_model(self) -> None:
         started = time.monotonic()
         self.check_cost_is_known()
+        if self.facts:
+            self.tell_news()
         view, size = self.context.view()
         try:
             reply = self.complete(view)
@@ -7413,7 +7570,7 @@ class _Run:
             return self.context.overflowed(str(error), size)
         # A hosted tool that is not reported still gives more tokens than there are characters.
         counts_the_prompt = not reply.used_hosted_tool and reply.usage.prompt_tokens < size + 50_000
-        if self.context.was_cut(size, reply.usage, counts_the_prompt):
+        if reply.may_be_cut and counts_the_prompt and self.context.was_cut(view, size, reply.usage):
             return None
         calls = self.with_unique_ids(reply.tool_calls)
         message = Message(
@@ -7439,7 +7596,8 @@ class _Run:
         )
         self.check_cost_is_known()
 
-    def complete(self, view: list[Message]) -> AssistantReply:
+    def complete(self, view: list[Message], only_count: bool = False) -> AssistantReply:
+        """The model's reply. With `only_count`, it is wanted for its count of the prompt alone."""
         model = self.runner.model
         options: _Json = {
             "schema": self.prepared.output.offered if self.prepared.output else None,
@@ -7447,10 +7605,14 @@ class _Run:
             "on_retry": self.emit_retry,
             "on_wait": self.emit_waiting,
         }
+        params = self.start.task.params
+        if only_count:
+            options.update(on_text=None, on_retry=_ignore)
+            params = {"max_tokens": 16}
         if self.toolset.instructions:
             view = _with_instructions(view, self.toolset.instructions)
         token = _on_trouble.set(self.root.on_trouble)
-        params_token = _suggested_params.set(self.start.task.params)
+        params_token = _suggested_params.set(params)
         try:
             # It wakes on a stop, and so needs no thread. On Windows we don't rely on that.
             if type(model) is OpenAIModel and not _IS_WINDOWS:
@@ -7478,7 +7640,6 @@ class _Run:
         if transcript.unjudged == "refused":
             said = _brief(transcript.turns[-1].content or "", 300)
             raise _Stopped("refused", f"the model refused. {said}".strip())
-        self.context.detector.forget()  # After a user's message, templates drop earlier reasoning.
         try:
             answer = self.answer_in(len(transcript.turns) - 1)
         except _Invalid as error:
@@ -7500,6 +7661,8 @@ class _Run:
         if not check:
             return None
         started = time.monotonic()
+        if check.writes_in:
+            self.stream.record_command(check.writes_in)
         passed, output = check.run(check.command)
         self.scope.check()
         seconds = _seconds_since(started)
@@ -7534,25 +7697,15 @@ class _Context:
 
     def __init__(self, run: _Run) -> None:
         self.run = run
-        self.detector = _CutDetector()
         self._measured = (0, 0)  # This many messages of the view have this size.
         self._next_try = 0  # Old results are not worth looking for until the view has this size.
-
-    def begin(self) -> None:
-        """Pick up what the session, or the run before it was resumed, has learnt."""
-        self.detector.ceiling = self._room().ceiling
-        self._offer_recall()
-        if not self.run.transcript.turns:
-            for model, count in self.run.transcript.session.counts:
-                if model == self.run.model_name():
-                    self.detector.is_cut(*count)
 
     def view(self) -> tuple[list[Message], int]:
         """What the model is to see, and its size. Room is made first if it will be needed."""
         transcript = self.run.transcript
         view, size = self._measure()
         window = self._room().window if transcript.room else None
-        counted_size, counted_tokens = transcript.latest_count or (0, 0)
+        counted_size, counted_tokens = transcript.counts[-1] if transcript.counts else _Count()
         tokens = max(counted_tokens + (size - counted_size) / 4, size / 8)
         limit = self.run.runner.context_tokens
         if window and size >= window:
@@ -7568,20 +7721,32 @@ class _Context:
             return view, size
         return self._measure()
 
-    def was_cut(self, size: int, usage: Usage, counts_the_prompt: bool) -> bool:
+    def was_cut(self, view: list[Message], size: int, usage: Usage) -> bool:
         """Whether the server has silently cut a prompt. If so, room is made for another try."""
-        if not counts_the_prompt:
-            self.detector.forget()
-        elif self.detector.is_cut(size, usage.prompt_tokens):
-            self.run.emit_retry("the server cut the prompt", 0)
-            window = self.detector.window(size, usage.prompt_tokens)
-            self.overflowed("the server cuts the prompt silently", window, usage)
-            return True
-        return False
+        transcript = self.run.transcript
+        tokens = usage.prompt_tokens
+        ceiling = self._room().ceiling if transcript.room else -1
+        earlier = transcript.earlier_counts + transcript.counts
+        window = _suspected_window(earlier, _Count(size, tokens), ceiling)
+        if window is None or self._count_with_longer_start(view) != tokens:
+            return False
+        self.run.emit_retry("the server cut the prompt", 0)
+        self.overflowed("the server cuts the prompt silently", window, usage)
+        return True
+
+    def _count_with_longer_start(self, view: list[Message]) -> int | None:
+        """The server's count once the oldest message is longer. Only a cut leaves it the same."""
+        index = next(n for n, message in enumerate(view) if message.role not in _SYSTEM_ROLES)
+        longer = replace(view[index], content="filler " * 40 + (view[index].content or ""))
+        with suppress(ModelError):
+            reply = self.run.complete([*view[:index], longer, *view[index + 1 :]], only_count=True)
+            self.run.emit("context_probed", usage=reply.usage.to_dict())
+            return reply.usage.prompt_tokens
+        return None
 
     def overflowed(self, reason: str, window: float, usage: Usage | None = None) -> None:
-        """Make room, since a prompt of `window` characters is too long."""
-        room = replace(self._room(), window=window, ceiling=self.detector.ceiling)
+        """Make room, since a prompt of `window` characters is too long. A cut one has `usage`."""
+        room = replace(self._room(), window=window, ceiling=usage.prompt_tokens if usage else -1)
         room = self._conversation().within_window(room, window)
         if not self._use(room, reason, usage or Usage()):
             raise ContextOverflow(
@@ -7631,11 +7796,10 @@ class _Context:
         )
         self._measured = (0, 0)
         self._next_try = 0
-        self.detector.forget()
-        self._offer_recall()
+        self.offer_recall()
         return True
 
-    def _offer_recall(self) -> None:
+    def offer_recall(self) -> None:
         """Add the tool that gets a result back, once one has been left out."""
         transcript = self.run.transcript
         tools = self.run.toolset.by_name
@@ -7921,7 +8085,12 @@ class _RunCallContext(_CallContext):
 
     def record_write(self, change: _FileChange) -> AbstractContextManager[None]:
         stream = self._run.stream
-        return stream.store.record_write(stream.run_id, change) if stream.store else nullcontext()
+        if not stream.store:
+            return nullcontext()
+        return stream.store.writes.recording(stream.run_id, change)
+
+    def record_command(self, folder: Path) -> None:
+        self._run.stream.record_command(folder)
 
     def user_wrote(self) -> list[str]:
         texts = [run.own_prompt for run in self._run.lineage]
@@ -7981,7 +8150,7 @@ def _run_task(
                 with _CancelScope(runner.timeout, cancel):  # It may have to wait for its session.
                     start = stack.enter_context(store.claim(run_id, task, only_if_queued))
             except _Stopped as stop:
-                return RunResult(None, stop.reason, error="the run did not get its turn.")
+                return _unstarted_end(runner.name, run_id, stop.reason, listener)
         if start.events and start.events[0].agent != runner.name:
             owner = start.events[0].agent
             raise ConfigError(
@@ -7993,6 +8162,18 @@ def _run_task(
         run = _Run(runner, run_id, start, _EventStream(run_id, start, store, listener, wants_text))
         run.on_trouble = on_trouble
         return run.execute(cancel)
+
+
+def _unstarted_end(
+    agent: str, run_id: str, reason: Any, listener: _Listener | None
+) -> RunResult[Any]:
+    """The result of a run that was stopped before it began. Its listener too must hear an end."""
+    error = "the run did not get its turn."
+    if listener:
+        spent = {"usage": Usage().to_dict(), "turns": 0, "seconds": 0}
+        fields = {"stop_reason": reason, "output": None, "error": error, **spent}
+        listener(Event(_new_event("run_finished", run_id, agent, fields), seq=0))
+    return RunResult(None, reason, error=error)
 
 
 def _failed_result(error: BaseException) -> RunResult[Any]:
@@ -8099,6 +8280,8 @@ class AgentRunner(_Closing, Generic[_T]):
     """
 
     _check: _Check | None = None
+    # It gives sentences for the system prompt, by name, that may change within a conversation.
+    facts: Callable[[], dict[str, str]] = dict
 
     # These four only tell a type checker what the output is: the type given, text, or unknown.
     @overload
@@ -8183,7 +8366,7 @@ class AgentRunner(_Closing, Generic[_T]):
         self.journal = journal
         self.name = name
         self.description = description
-        self.needs_approval = tuple(needs_approval)
+        self.needs_approval = _one_or_several(needs_approval)
         self._set_answer(output_type, strategy)
         if not self.tools.servers:
             self.toolset()  # A wrong name in `needs_approval` is refused at once.
@@ -8251,6 +8434,8 @@ class AgentRunner(_Closing, Generic[_T]):
         _check_type("session", session, str, "text")
         if session and not self.journal:
             raise ConfigError("a session is kept in a journal: pass journal=Journal(path).")
+        if session and self.journal:
+            session = self.journal.store.session_named(session)
         task = _new_task(prompt, history, images, session=session)
         return _run_task(self, _new_id(), task, on_event, cancel)
 
@@ -8260,7 +8445,7 @@ class AgentRunner(_Closing, Generic[_T]):
         """Go on with a journalled run, under this runner's limits. A unique prefix is enough."""
         if not self.journal:
             raise ConfigError("resume needs the run's journal: pass journal=Journal(path).")
-        return _run_task(self, self.journal.store.find(run_id), None, on_event, cancel)
+        return _run_task(self, self.journal.run(run_id)["run_id"], None, on_event, cancel)
 
     def stream(
         self, prompt: str, history: _History = (), images: Any = (), **options: Any
@@ -8467,7 +8652,7 @@ class _Process:
         with suppress(OSError):
             if self._job:
                 self._job.kill()
-            else:
+            elif sys.platform != "win32":
                 os.killpg(self.popen.pid, getattr(signal, name))
 
     def close(self) -> None:
@@ -8712,7 +8897,7 @@ def _libc(name: str, *args: Any) -> int:
 
 
 def _syscall_number(name: str) -> int | None:
-    return _SYSCALLS.get(name) or _MACHINE_SYSCALLS[name][_MACHINES.index(os.uname().machine)]
+    return _SYSCALLS.get(name) or _MACHINE_SYSCALLS[name][_MACHINES.index(os.uname().machine)]  # type: ignore[attr-defined, unused-ignore]
 
 
 def _syscall(name: str, *args: Any) -> int:
@@ -8731,7 +8916,7 @@ def _launch(argv: list[str], plan: _Json | None) -> None:
         _enter_namespaces(plan["view"])  # From here on, this is the first process in them.
     else:
         _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children.
-    command = os.fork()
+    command = os.fork()  # type: ignore[attr-defined, unused-ignore]
     if not command:
         _become_command(argv, plan)
 
@@ -8749,7 +8934,7 @@ def _launch(argv: list[str], plan: _Json | None) -> None:
 def _wait_for(pid: int) -> int:
     """A child's exit code, as a shell would give it. Other children are reaped meanwhile."""
     while True:
-        ended, status = os.wait()
+        ended, status = os.wait()  # type: ignore[attr-defined, unused-ignore]
         if ended == pid:
             code = os.waitstatus_to_exitcode(status)
             return code if code >= 0 else 128 - code
@@ -8759,7 +8944,7 @@ def _kill_descendants() -> None:
     """Kill our children, then theirs as they become ours, until there are none."""
     while True:
         try:
-            if os.waitpid(-1, os.WNOHANG)[0]:
+            if os.waitpid(-1, os.WNOHANG)[0]:  # type: ignore[attr-defined, unused-ignore]
                 continue
         except ChildProcessError:
             return
@@ -8775,14 +8960,15 @@ def _kill_descendants() -> None:
                 continue  # It has ended, or is another user's.
         if not killed:
             return
-        os.wait()
+        os.wait()  # type: ignore[attr-defined, unused-ignore]
 
 
 def _become_command(argv: list[str], plan: _Json | None) -> None:
     import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`: 4 ms.
 
     try:
-        os.setpgid(0, 0)  # A script's `kill 0` must not reach the launcher.
+        # A script's `kill 0` must not reach the launcher.
+        os.setpgid(0, 0)  # type: ignore[attr-defined, unused-ignore]
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python has set these to be ignored.
             _signal.signal(number, _signal.SIG_DFL)
@@ -8790,7 +8976,7 @@ def _become_command(argv: list[str], plan: _Json | None) -> None:
             _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
             _restrict_files(plan["landlock"], plan["rules"])
             _restrict_syscalls(bool(plan["view"]), plan["freezes_metadata"])
-            _drop_capabilities(plan["is_root"])
+            _drop_capabilities(is_root=os.geteuid() == 0)  # type: ignore[attr-defined, unused-ignore]
         os.execv(argv[0], argv)
     except (OSError, ValueError) as error:
         print(f"the command can't start: {error}", flush=True)
@@ -8810,7 +8996,7 @@ def _enter_namespaces(view: _Json) -> None:
     is_machines_fault = True
     try:
         _unshare()
-        first_process = os.fork()
+        first_process = os.fork()  # type: ignore[attr-defined, unused-ignore]
         if first_process:
             os._exit(_wait_for(first_process))
         _libc("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
@@ -8832,8 +9018,8 @@ def _enter_namespaces(view: _Json) -> None:
 
 def _unshare() -> None:
     kinds = _CLONE_NEWNS | _CLONE_NEWIPC | _CLONE_NEWPID | _CLONE_NEWNET
-    user = os.geteuid()
-    group = os.getegid()
+    user = os.geteuid()  # type: ignore[attr-defined, unused-ignore]
+    group = os.getegid()  # type: ignore[attr-defined, unused-ignore]
     try:
         _libc("unshare", kinds)  # Root needs no user namespace, and would lose other users' files.
     except PermissionError:
@@ -8939,7 +9125,7 @@ def _restrict_files(version: int, rules: list[tuple[str, str]]) -> None:
     ruleset = _syscall("landlock_create_ruleset", attributes, len(attributes), 0)
     for path, kind in rules:
         try:
-            handle = os.open(path, os.O_PATH)
+            handle = os.open(path, os.O_PATH)  # type: ignore[attr-defined, unused-ignore]
         except OSError:
             continue
         access = allowed[kind] if os.path.isdir(path) else allowed[kind] & for_files
@@ -8980,13 +9166,13 @@ def _restrict_syscalls(has_namespaces: bool, freezes_metadata: bool) -> None:
     def among(values: list[int], verdict: Any, otherwise: Any) -> list[Any]:
         return [*(step for value in values for step in when(value, verdict)), otherwise]
 
-    architecture = _AUDIT_ARCHITECTURES[_MACHINES.index(os.uname().machine)]
+    architecture = _AUDIT_ARCHITECTURES[_MACHINES.index(os.uname().machine)]  # type: ignore[attr-defined, unused-ignore]
     program = [load_architecture, (if_equal, 1, 0, architecture), deny]
     program += [load_number, (if_at_least, 0, 1, first_x32_number), deny]
     for name in ("io_uring_setup", "add_key", "request_key", "keyctl"):
         program += on_call(name, deny)
     if has_namespaces:  # There, these reach only the command's own loopback and files.
-        families = [_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6, _socket.AF_NETLINK]
+        families = [_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6, _socket.AF_NETLINK]  # type: ignore[attr-defined, unused-ignore]
         program += on_call("socket", load_argument(0), *among(families, allow, deny))
     else:  # A pair of these types can't be aimed elsewhere.
         pairs = among([_socket.SOCK_STREAM, _socket.SOCK_SEQPACKET], allow, deny)
@@ -9788,7 +9974,6 @@ class _CommandRunner:
             "rules": [*rules, *((path, "write") for path in writable)],
             "landlock": _landlock_version(),
             "freezes_metadata": not view and level == "read",
-            "is_root": os.geteuid() == 0,
         }
 
     def _fixed(self) -> list[str]:
@@ -10697,6 +10882,8 @@ class _ShellTools:
             timeout: In seconds.
         """
         level = self._level(access)
+        if level != "read":
+            _call_context.get().record_command(self.commands.workspace.root)
         code, output, blocked = self.commands.run(command, level, timeout)
         text = output.text("Filter the output, with grep, head or tail.")
         if level != "full" and _shows_a_refusal(text):
@@ -10710,7 +10897,12 @@ class _ShellTools:
             _call_context.get().mark_failed()
         return f"exit code {code}\n{text}"
 
-    def passes(self, command: str) -> tuple[bool, str]:
+    def check(self, command: str) -> _Check:
+        """A command of the user's that must pass."""
+        can_write = self._level(None) != "read"
+        return _Check(command, self._passes, self.commands.workspace.root if can_write else None)
+
+    def _passes(self, command: str) -> tuple[bool, str]:
         """Run a command of the user's. Returns whether it passed, and the end of its output."""
         level = self._level(None)
         code, output, _ = self.commands.run(command, level, timeout=3600)
@@ -10723,6 +10915,12 @@ class _ShellTools:
                 "\n[It ran with read access. Only the user can give it more, with --allow write.]"
             )
         return code == 0, f"exit code {code}\n{text}"
+
+    def default_access(self) -> str:
+        """What the model is told of the access that its commands have."""
+        if self._level(None) == self.allow:
+            return f"Commands have {self.allow} access by default."
+        return "Every command needs the user's approval."
 
     def setting_to_run(self, arguments: _Json) -> str | None:
         level = self._level(arguments.get("access"))
@@ -10865,7 +11063,7 @@ class _WebTools:
     """The tool that fetches pages. `allow_hosts` need no approval, and may be private addresses."""
 
     def __init__(self, allow_hosts: Iterable[str]) -> None:
-        hosts = [allow_hosts] if isinstance(allow_hosts, str) else allow_hosts
+        hosts = _one_or_several(allow_hosts)
         self.hosts = {host.strip().lower().split("://")[-1].rstrip("/") for host in hosts}
 
     def http_get(self, url: str, start: int = 0) -> str:
@@ -11839,7 +12037,6 @@ class _MCPServer(_ToolServer):
         self.max_pages = max_list_pages or _MAX_TOOL_LIST_PAGES
         # In `agents.mcp`, require_approval is also the tenth positional argument.
         self.require_approval = require_approval or (tuning[4] if len(tuning) > 4 else None)
-        self.read_only = False  # If set, only tools that say they change nothing are offered.
         self.key = _new_id()  # Its copies in other processes have the same one.
         self._reset()
 
@@ -12058,9 +12255,7 @@ class _MCPServer(_ToolServer):
         blocked = self.tool_filter.get("blocked_tool_names") or ()
         if entry["name"] in blocked or (allowed is not None and entry["name"] not in allowed):
             return False
-        if (entry.get("execution") or {}).get("taskSupport") == "required":
-            return False
-        return not self.read_only or (entry.get("annotations") or {}).get("readOnlyHint") is True
+        return bool(_inside(entry, "execution", "taskSupport") != "required")
 
     def _needs_approval(self, name: str) -> bool:
         """What `require_approval`, in any of the forms of `agents.mcp`, says of one tool."""
@@ -12077,13 +12272,16 @@ class _MCPServer(_ToolServer):
         schema = {**(given if isinstance(given, dict) else {}), "type": "object"}
         mirrors = isinstance(link, _HttpLink) and link.version == _MODERN_VERSION
         headers = _mirrored_headers(schema) if mirrors else {}
+        is_read_only = _inside(entry, "annotations", "readOnlyHint") is True
         return Tool(
             legal_name,
             str(entry.get("description") or entry.get("title") or ""),
             _as_plain_object(_portable(schema)),
             functools.partial(self._call, entry["name"], headers),
             needs_approval=self._needs_approval(entry["name"]),
+            sequential=not is_read_only,
             checks_itself=True,
+            read_only=is_read_only,
         )
 
     def _call(self, name: str, header_paths: _HeaderPaths, /, **arguments: Any) -> str:
@@ -12119,28 +12317,319 @@ class MCPServerSse(_MCPServer):
     _link_types = (_SseLink,)
 
 
-# == 18. Agent folders ============================================================================
-# Makes runners from a project's files, and executes no more of those than an agent needs. `_Files`
-# imports them, with stand-ins for pydantic and `agents.mcp`. `_Servers` finds the tools in
-# mcp_servers/. `_Project` merges an agent's `_Config` with the command line's `_Options`, and
-# builds its runner.
+# == 18. Settings =================================================================================
+# What the user says about a run, in flags or in an agent's config.json, is a `_Settings`. Each of
+# its fields declares where it can come from and how long it lasts. The journal stores the fields
+# that were said, and stored work goes on with them, under the flags that are given then.
 
-_HOSTED_TOOLS = {"WebSearchTool": "web_search", "FileSearchTool": "file_search"}
-_SERVER_START_TIMEOUT = 15.0  # seconds for a server that a file's `main` has started
 # An unknown key that looks like this, without its underscores, must not be ignored.
 _GUARD_KEY = (
     "approv|confirm|consent|ask(?:user|before|first)|humanin|readonly|write|dryrun|permi|allow|deny"
     "|denied|block|forbid|restrict|disabl|exclud|whitelist|blacklist|sandbox|guard|safe|protect"
     "|network|^no(?:shell|http|file)|^max|limit|budget"
 )
+
+_class_schema: Callable[[Any], _Json] = functools.cache(_schema_of)
+
+
+def _number(kind: type, allow_zero: bool = False) -> Callable[[str], Any]:
+    """An argparse type for a number above zero."""
+
+    def parse(text: str) -> Any:
+        import argparse
+
+        with suppress(ValueError):
+            value = kind(text)
+            if 0 < value < 2**62 or (allow_zero and value == 0):
+                return value
+        noun = "a whole number" if kind is int else "a number"
+        bound = "from 0" if allow_zero else "above 0"
+        raise argparse.ArgumentTypeError(f"give {noun} {bound}, not {text!r}")
+
+    return parse
+
+
+def _key_value(text: str) -> tuple[str, Any]:
+    """An argparse type for KEY=VALUE, where the value is JSON or else text."""
+    import argparse
+
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"write KEY=VALUE, such as temperature=0, not {text!r}")
+    with suppress(ValueError):
+        return key, _loads(value)
+    return key, value
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        import argparse
+
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _prices(text: str) -> dict[str, float]:
+    """An argparse type for prices, as KEY=VALUE pairs or as JSON."""
+    given = _json_or_text(text)
+    if isinstance(given, str):
+        given = dict(_key_value(pair.strip().replace("$", "")) for pair in text.split(","))
+    return _checked_prices(given)
+
+
+def _schema_file(path: str) -> _Json:
+    """An argparse type for a file with a JSON Schema."""
+    schema = _read_json(Path(path))
+    try:
+        _audit(schema)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return schema
+
+
+def _switch(help: str) -> _Json:
+    return {"help": help, "action": "store_true"}
+
+
+def _valued(metavar: str | None, help: str, **keywords: Any) -> _Json:
+    return {"help": help, "metavar": metavar, **keywords}
+
+
+def _without(group: str) -> _Json:
+    help = f"leave out {', '.join(_built_ins_named(group))}"
+    return {"help": help, "action": "append_const", "const": group}
+
+
+def _setting(
+    default: Any = None, flags: _Json | None = None, key: bool = False, kind: str = ""
+) -> Any:
+    """A field of `_Settings`. `flags` give it on the command line, and with `key`, config.json.
+
+    A conversation keeps it, unless it is of one of these kinds:
+
+    - A "limit" or a "demand" holds for one run, and not for the agents that the run calls.
+    - A "permission" holds for one run, and a job gets it only from the server that drives it.
+    - A "record" says what the environment or config.json gave. A job takes those as they now are.
+    """
+    metadata = {"flags": flags or {}, "is_key": key, "kind": kind}
+    return field(default_factory=functools.partial(copy.copy, default), metadata=metadata)
+
+
+def _limit(flag: str, metavar: str, help: str, kind: type) -> Any:
+    return _setting(
+        flags={flag: _valued(metavar, help, type=_number(kind))}, key=True, kind="limit"
+    )
+
+
+@dataclass
+class _Settings:
+    """The settings of a run. What nobody has said is None, False or empty."""
+
+    # The agent.
+    agent: str | None = _setting()  # None is the built-in agent.
+    name: str = _setting("", key=True)
+    prompt_file: str | None = _setting(key=True)
+    inputs_description: str = _setting("", key=True)
+    return_type: str | None = _setting(key=True)
+    strategy_name: str | None = _setting(key=True)
+    tools: list[str] = _setting([], key=True)
+    tools_config: dict[str, dict[str, Any] | None] = _setting({}, key=True)
+    needs_approval: list[str] | str = _setting([], key=True)
+    agents_md: bool = _setting(False, key=True)
+    skills: bool = _setting(False, key=True)
+    system: str | None = _setting(flags={"--system": _valued("TEXT", "the system prompt")})
+
+    # The model.
+    echo: bool | None = _setting(
+        flags={"--model": _valued("NAME", "a model's id; or echo, which needs no server")}
+    )
+    model: str | None = _setting(
+        flags={"--model-name": _valued("NAME", "the model's id (OPENAI_MODEL)")}, key=True
+    )
+    base_url: str | None = _setting(
+        flags={"--base-url": _valued("URL", "the server (OPENAI_BASE_URL)")}, key=True
+    )
+    api_key_env: str | None = _setting(key=True)
+    params: dict[str, Any] = _setting(
+        {},
+        {"--param": _valued("KEY=VALUE", "add to every request", action="append", type=_key_value)},
+        key=True,
+    )
+    prices: dict[str, float] | None = _setting(
+        flags={
+            "--prices": _valued(
+                "PRICES", "dollars a million tokens, as input=2,output=8,cached=0.2", type=_prices
+            )
+        },
+        key=True,
+    )
+    key_digest: str | None = _setting()  # of OPENAI_API_KEY, when --base-url was given
+    environment_url: str | None = _setting(kind="record")  # the server, without --base-url
+    model_names: dict[str, str] = _setting({}, kind="record")  # by agent
+
+    # Where it works, and what it may do there.
+    project: str = _setting("")
+    root: str | None = _setting(flags={"--root": _valued("DIR", "the tools' workspace")})
+    is_root_named: bool = _setting(False)  # Else it is only the folder that the user was in.
+    without: list[str] = _setting(
+        [],
+        {
+            "--no-filesystem": _without("filesystem"),
+            "--no-shell": _without("shell"),
+            "--no-http": _without("http"),
+        },
+    )
+    read_only: bool = _setting(False, {"--read-only": _switch("offer nothing that writes")})
+    allow: Literal["read", "write", "full"] | None = _setting(
+        flags={
+            "--allow": _valued(
+                None, "what commands may do without approval", choices=_LEVELS, type=str.lower
+            )
+        },
+        key=True,
+        kind="permission",
+    )
+    allow_hosts: list[str] = _setting(
+        [],
+        {"--allow-host": _valued("HOST", "a host to fetch from without approval", action="append")},
+        key=True,
+        kind="permission",
+    )
+    yes: bool = _setting(False, {"--yes": _switch("approve everything")}, kind="permission")
+
+    # When it is done.
+    schema: _Json | None = _setting(
+        flags={
+            "--schema": _valued("FILE", "a JSON Schema that the answer must fit", type=_schema_file)
+        },
+        kind="demand",
+    )
+    until: str | None = _setting(
+        flags={"--until": _valued("COMMAND", "go on until this command passes", type=_not_blank)},
+        key=True,
+        kind="demand",
+    )
+    max_turns: int | None = _limit(
+        "--max-turns", "N", "model replies in a run (16; without an agent, 100)", int
+    )
+    token_budget: int | None = _limit("--token-budget", "N", "tokens in a run", int)
+    timeout: float | None = _limit("--timeout", "S", "seconds for a run", float)
+    max_cost: float | None = _limit("--max-cost", "DOLLARS", "the most that a run may cost", float)
+    context_tokens: int | None = _limit(
+        "--context-tokens", "N", "leave old results out of a longer prompt (100000)", int
+    )
+
+    def said(self, kind: str | None = None) -> _Json:
+        """The fields that have been given a value; or only those of one kind."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value != _UNSAID[name] and kind in (None, _DECLARED[name]["kind"])
+        }
+
+    def forgetting(self, *kinds: str) -> _Settings:
+        names = [name for name, declared in _DECLARED.items() if declared["kind"] in kinds]
+        return replace(self, **{name: _UNSAID[name] for name in names})
+
+    def overridden_by(self, flags: _Settings) -> _Settings:
+        """These settings under `flags`, which win. Lists and parameters add up."""
+        changes = flags.said()
+        for name, value in changes.items():
+            if isinstance(value, list):
+                changes[name] = list(dict.fromkeys([*getattr(self, name), *value]))
+        changes["params"] = self.params | flags.params
+        return replace(self, **changes)
+
+    def continued_with(self, flags: _Settings, move: _Move) -> _Settings:
+        """The settings with which stored work goes on, in its project as that now is."""
+        settings = self.overridden_by(flags)
+        if flags.allow in ("write", "full"):
+            settings.read_only = flags.read_only
+        if flags.model and flags.model != self.model:  # Prices belong to a model.
+            settings.prices = flags.prices
+        if _MASK in _dumps([settings.params, settings.base_url]):
+            raise ConfigError(
+                "this run had a key in --param or --base-url, and no key is stored. Give it again."
+            )
+        if not flags.root:
+            root = move.place(Path(self.root or move.old))
+            if not root:
+                raise ConfigError(
+                    f"this project is a copy of {move.old}, and the run's workspace {self.root} is "
+                    "outside it. Name the original with --project, or a workspace with --root."
+                )
+            settings.root = str(root)
+        return settings
+
+    def for_follow_up(self, agent: str | None) -> _Settings:
+        """What a conversation keeps for its next message, which goes to `agent` if one is named."""
+        kept = self.forgetting("limit", "demand", "permission")
+        return kept if agent in (None, self.agent) else replace(kept, agent=agent, system=None)
+
+
+_DECLARED = {item.name: item.metadata for item in dataclasses.fields(_Settings)}
+_UNSAID = vars(_Settings())
+_RUN_FLAGS = {
+    flag: {**keywords, "dest": name}
+    for name, declared in _DECLARED.items()
+    for flag, keywords in declared["flags"].items()
+}
+
+
+def _key_digest() -> str:
+    return _digest(os.fsencode(os.environ.get("OPENAI_API_KEY", "").strip()))[:12]
+
+
+def _settings_in_flags(args: argparse.Namespace) -> _Settings:
+    values = {name: getattr(args, name, None) for name in _DECLARED if _DECLARED[name]["flags"]}
+    given = {name: value for name, value in values.items() if value is not None}
+    if "echo" in given or "model" in given:
+        word = given.get("echo", "openai")
+        given["echo"] = word.lower() == "echo"
+        if word.lower() not in ("echo", "openai"):
+            given.setdefault("model", word)
+    given["params"] = dict(given.get("params", ()))
+    key_digest = _key_digest() if given.get("base_url") else None
+    return _Settings(**given, key_digest=key_digest, is_root_named="root" in given)
+
+
+def _read_config(path: Path) -> _Settings:
+    import difflib
+
+    data = _read_json(path)
+    schema = copy.copy(_class_schema(_Settings))
+    known = {key: rule for key, rule in schema["properties"].items() if _DECLARED[key]["is_key"]}
+    schema["properties"] = known
+    for key in data.keys() - known.keys():
+        if difflib.get_close_matches(key.lower(), known, cutoff=0.8):
+            continue  # It is a typing slip, which the check below names.
+        if re.search(_GUARD_KEY, re.sub("[_-]", "", key.lower())):
+            raise ConfigError(
+                f"{path}: {key!r} looks like a guard, and would not be obeyed. Remove it. The "
+                "guards are needs_approval, tools, allow, allow_hosts, the limits and --read-only."
+            )
+        del data[key]  # Folders made for other runners have keys of their own.
+        _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, False))
+    try:
+        return cast(_Settings, _validate(schema, data))
+    except _Invalid as error:
+        raise ConfigError(f"{path}: {error}.") from None
+
+
+# == 19. Agent folders ============================================================================
+# Makes runners from a project's files, and executes no more of those than an agent needs. `_Files`
+# imports them, with stand-ins for pydantic and `agents.mcp`. `_Servers` finds the tools in
+# mcp_servers/. A `_Project` knows which agents there are. `_Agents` builds their runners under a
+# run's flags, with the help of `_AgentModels` and `_AgentTools`.
+
+_HOSTED_TOOLS = {"WebSearchTool": "web_search", "FileSearchTool": "file_search"}
+_SERVER_START_TIMEOUT = 15.0  # seconds for a server that a file's `main` has started
 _OTHER_HOSTS_FILTERS = {
     **dict.fromkeys(("tools", "allowedtools", "includetools", "enabledtools"), _TOOL_FILTERS[0]),
     **dict.fromkeys(("disabledtools", "excludetools", "blockedtools"), _TOOL_FILTERS[1]),
 }
 # The first two are obeyed. The others only spare approvals, which we don't ask for anyway.
 _KNOWN_SERVER_GUARDS = ("require_approval", "disabled", "autoApprove", "alwaysAllow")
-
-_class_schema: Callable[[Any], _Json] = functools.cache(_schema_of)
 
 # -- A stand-in for pydantic, where it is not installed
 
@@ -12587,113 +13076,6 @@ class _Servers:
         return server
 
 
-# -- Settings
-
-
-@dataclass
-class _Config:
-    """The keys of config.json."""
-
-    name: str = ""
-    prompt_file: str | None = None
-    inputs_description: str = ""
-    return_type: str | None = None
-    tools: list[str] = field(default_factory=list)
-    model: str | None = None
-    strategy_name: str | None = None
-    tools_config: dict[str, dict[str, Any] | None] = field(default_factory=dict)
-    base_url: str | None = None
-    api_key_env: str | None = None
-    params: dict[str, Any] = field(default_factory=dict)
-    max_turns: int = 16
-    token_budget: int | None = None
-    timeout: float | None = None
-    max_cost: float | None = None
-    context_tokens: int = 100_000
-    prices: dict[str, float] | None = None
-    until: str | None = None
-    agents_md: bool = False
-    skills: bool = False
-    needs_approval: list[str] = field(default_factory=list)
-    allow: Literal["read", "write", "full"] = "read"
-    allow_hosts: list[str] = field(default_factory=list)
-
-
-def _read_config(path: Path) -> _Config:
-    import difflib
-
-    data = _read_json(path)
-    schema = _class_schema(_Config)
-    known = schema["properties"]
-    for key in data.keys() - known.keys():
-        if difflib.get_close_matches(key.lower(), known, cutoff=0.8):
-            continue  # It is a typing slip, which the check below names.
-        if re.search(_GUARD_KEY, re.sub("[_-]", "", key.lower())):
-            raise ConfigError(
-                f"{path}: {key!r} looks like a guard, and would not be obeyed. Remove it. The "
-                "guards are needs_approval, tools, allow, allow_hosts, the limits and --read-only."
-            )
-        del data[key]  # Folders made for other runners have keys of their own.
-        _log().warning("%s: ignoring the %s", path, _unknown("key", key, known, False))
-    try:
-        return cast(_Config, _validate(schema, data))
-    except _Invalid as error:
-        raise ConfigError(f"{path}: {error}.") from None
-
-
-@dataclass
-class _Options:
-    """What the command line says about runs. A journalled run keeps them, for its resume."""
-
-    project: str = "."
-    root: str | None = None
-    model: Any = None  # "echo", "openai", or a model object for all agents
-    model_name: str | None = None
-    base_url: str | None = None
-    params: _Json = field(default_factory=dict)
-    without: list[str] = field(default_factory=list)  # groups of built-in tools
-    read_only: bool = False
-    allow: str | None = None
-    allow_hosts: list[str] = field(default_factory=list)
-    yes: bool = False
-    prices: dict[str, float] | None = None
-    # These hold for the agent that is run, and not for those that it calls.
-    system: str | None = None
-    schema: _Json | None = None
-    max_turns: int | None = None
-    token_budget: int | None = None
-    timeout: float | None = None
-    max_cost: float | None = None
-    context_tokens: int | None = None
-    until: str | None = None
-    # Each agent's model when the run began, in case the environment or a config.json changes.
-    model_names: dict[str, str] = field(default_factory=dict)
-
-
-_LIMITS = ("max_turns", "token_budget", "timeout", "max_cost", "context_tokens")
-
-
-def _merge_settings(config: _Config, options: _Options, is_chosen: bool) -> _Config:
-    """An agent's settings, with all that the options override. This is the only such place."""
-    merged = replace(
-        config,
-        model=options.model_name or options.model_names.get(config.name) or config.model,
-        params={**config.params, **options.params},
-        allow=cast(Any, options.allow) or config.allow,
-        allow_hosts=[*config.allow_hosts, *options.allow_hosts],
-    )
-    for name in (*_LIMITS, "until"):
-        if is_chosen and getattr(options, name):
-            setattr(merged, name, getattr(options, name))
-    # Prices belong to a model, so neither kind is used for a model that the other names.
-    if options.model_name and config.model not in (None, options.model_name):
-        merged.prices = None
-    has_own_model = config.base_url or (config.model and not options.model_name)
-    if options.prices and (is_chosen or not has_own_model):
-        merged.prices = options.prices
-    return merged
-
-
 # -- A project
 
 
@@ -12714,10 +13096,27 @@ _BUILT_IN_PROMPT = (
 class _FolderRunner(AgentRunner[Any]):
     """A runner that is made from a project's `files`, and takes them along when it is pickled."""
 
-    def __init__(self, files: _Files, check: _Check | None, **settings: Any) -> None:
+    def __init__(
+        self, files: _Files, check: _Check | None, facts: Callable[[], _Json], **settings: Any
+    ) -> None:
         self.files = files  # This is set first, so that it is unpickled first.
         self._check = check
+        self.facts = facts
         super().__init__(**settings)
+
+
+def _surroundings(root: Path, access: str | None, check: str) -> dict[str, str]:
+    """The `facts` of an agent with built-in tools. It has `access` if it can run commands."""
+    system = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}.get(sys.platform, "Unix")
+    facts = {
+        f"workspace {root}": f"Workspace: {root}",  # Another one is no news, but another fact.
+        "date": time.strftime("Date: %Y-%m-%d"),
+        "system": f"System: {system}",
+    }
+    if access:
+        facts["shell"] = f"Shell: {'cmd.exe' if _IS_WINDOWS else os.path.basename(_shell())}"
+        facts["access"] = access
+    return facts | {"check": check}
 
 
 def _name_in_config(path: Path) -> Any:
@@ -12738,35 +13137,27 @@ def _existing_folder(path: str, role: str) -> Path:
     return folder
 
 
-class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
-    """A project's agents by name. Each is built when it is first asked for."""
+class _Project:
+    """A project's folders, and the agents and servers in them. Hold `lock` to load any."""
 
     def __init__(
         self,
-        options: _Options,
+        path: str,
         agents_dir: str | Path = "agents_config",
         servers_dir: str | Path = "mcp_servers",
         server_suffix: str = "_mcp_server.py",
     ) -> None:
-        self.options = options
-        self.path = _existing_folder(options.project, "project")
-        self.root = _existing_folder(options.root or ".", "root")
+        self.path = _existing_folder(path, "project")
         self.agents_dir = self.path / agents_dir
         self.servers_dir = self.path / servers_dir
         self.unfinished: dict[str, Path] = {}  # The folders that lack their config.json.
-        self._is_root_too_wide = not options.root and self.root in (Path(self.root.anchor), _home())
-        self._left_out = set(options.without)
-        if self._is_root_too_wide:
-            self._left_out |= {"filesystem", "shell"}
+        self.files = _Files()
+        self.lock = threading.RLock()
+        self._configs: dict[str, _Settings] = {}
         self._server_suffix = server_suffix
-        self._files = _Files()
-        self._agents: dict[str, AgentRunner[Any]] = {}
-        self._runners: list[AgentRunner[Any]] = []  # all that were built, the chosen ones too
-        self._toolboxes: dict[tuple[str, ...], ToolRegistry] = {}
-        self._lock = threading.RLock()
 
     @functools.cached_property
-    def config_paths(self) -> dict[str, list[Path]]:
+    def agents(self) -> dict[str, list[Path]]:
         """Each agent's name, with the config.json files that claim it."""
         paths: dict[str, list[Path]] = {}
         for entry in _entries(self.agents_dir):
@@ -12781,25 +13172,7 @@ class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
 
     @functools.cached_property
     def servers(self) -> _Servers:
-        return _Servers(self.path, self.servers_dir, self._server_suffix, self._files)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.config_paths)
-
-    def __len__(self) -> int:
-        return len(self.config_paths)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.config_paths
-
-    def __getitem__(self, name: str) -> AgentRunner[Any]:
-        with self._lock:
-            return self._agent(name, ())
-
-    def close(self) -> None:
-        """Stop the agents' MCP servers."""
-        for runner in self._runners:
-            runner.close()
+        return _Servers(self.path, self.servers_dir, self._server_suffix, self.files)
 
     def version(self) -> object:
         """A value that changes when any of the project's files does."""
@@ -12807,32 +13180,277 @@ class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
         entries = [entry for folder in folders for entry in _entries(folder) if entry.is_file()]
         return [(entry.path, entry.stat().st_mtime_ns) for entry in entries]
 
-    def config(self, name: str | None) -> _Config:
+    def config(self, name: str | None) -> _Settings:
         """What an agent's config.json says. None stands for the built-in agent."""
         if name is None:
             tools = list(_BUILT_IN_GROUPS)
-            return _Config(_BUILT_IN_AGENT, tools=tools, max_turns=100, agents_md=True, skills=True)
-        if name not in self:
+            return _Settings(
+                name=_BUILT_IN_AGENT, tools=tools, max_turns=100, agents_md=True, skills=True
+            )
+        if name not in self.agents:
             raise _UnknownAgent(self.why_unknown(name))
-        first, *others = self.config_paths[name]
+        first, *others = self.agents[name]
         if others:
             raise ConfigError(f"{first} and {others[0]} both use the name {name!r}. Change one.")
-        return replace(_read_config(first), name=name)
+        if name not in self._configs:
+            self._configs[name] = replace(_read_config(first), name=name)
+        return self._configs[name]
 
     def why_unknown(self, name: str) -> str:
-        for agent, paths in self.config_paths.items():
+        for agent, paths in self.agents.items():
             if paths[0].parent.name == name:
                 return f"the folder {name} holds the agent {agent!r}. Use that name."
         if name in self.unfinished:
             return f"{self.unfinished[name]} is missing. Add it, spelled so."
-        if not self.config_paths:
+        if not self.agents:
             cure = "Make one with `init NAME`."
             return f"unknown agent {_brief(name)!r}: {self.agents_dir} has none. {cure}"
-        return _unknown("agent", name, self)
+        return _unknown("agent", name, self.agents)
 
-    def default_model(self) -> Any:
-        """The model of an agent that names none of its own."""
-        return self._model(_merge_settings(self.config(None), self.options, is_chosen=False))
+    def leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
+        """Whether agent `name` is or uses `goal`. "*" leaves such agents out, to make no cycle."""
+        seen.add(name)
+        if name == goal:
+            return True
+        uses = self.config(name).tools
+        agents = (used for used in uses if used in self.agents and used not in seen)
+        return "*" in uses or any(self.leads_to(agent, goal, seen) for agent in agents)
+
+    def move_of(self, task: _Task, journal: Path, is_named: bool) -> _Move:
+        """How a stored run's project has become this one, which the user may have named."""
+        move = _Move(Path(_Settings(**task.settings or {}).project), self.path)
+        has_brought_journal = (
+            task.journal
+            and journal.is_relative_to(self.path)
+            and (move.place(Path(task.journal)) == journal != Path(task.journal))
+        )
+        if not (is_named or has_brought_journal or move.old == move.new):
+            raise ConfigError(
+                f"this run belongs to the project {move.old}. Name that with --project; or this "
+                "folder, if the project has been moved or copied here."
+            )
+        return move
+
+
+class _OtherServer(ConfigError):
+    """The environment has changed under a conversation. No config.json is to blame for that."""
+
+
+class _AgentModels:
+    """Makes the agents' models. It sends no conversation and no key to a server unasked."""
+
+    def __init__(self, project: _Project, flags: _Settings) -> None:
+        self.project = project
+        self.flags = flags
+        self.environment_url = flags.environment_url  # if any model has taken its server from there
+
+    def of(self, config: _Settings, is_chosen: bool) -> Any:
+        """The model for an agent with this config.json."""
+        flags = self.flags
+        if flags.echo:
+            return EchoModel()
+        key = "" if config.base_url else None  # OPENAI_API_KEY is not for an agent's own server.
+        if config.api_key_env:
+            key = os.environ.get(config.api_key_env)
+            if not key:
+                raise ConfigError(
+                    f"api_key_env names {config.api_key_env}, which is not set. Set it."
+                )
+        elif flags.base_url and not config.base_url:
+            key = self._key_for(flags.base_url)
+        params = config.params | flags.params
+        if taken := params.keys() & {
+            "self",
+            "name",
+            "base_url",
+            "api_key",
+            "hosted_tools",
+            "prices",
+        }:
+            raise ConfigError(
+                f"{min(taken)!r} is no parameter of a request. Use the setting for it."
+            )
+        model = OpenAIModel(
+            flags.model or flags.model_names.get(config.name) or config.model,
+            config.base_url or flags.base_url or self._server_of_environment(),
+            key,
+            hosted_tools=_hosted_tools(config),
+            prices=self._prices(config, is_chosen),
+            **params,
+        )
+        if flags.model:
+            model.named_by = "--model-name"
+        elif config.name in flags.model_names:
+            model.named_by = "the run's first start"
+        elif config.model:
+            model.named_by = f'"model" in {self.project.agents[config.name][0]}'
+        return model
+
+    def _prices(self, config: _Settings, is_chosen: bool) -> dict[str, float] | None:
+        """Prices belong to a model, so neither kind is used for a model that the other names."""
+        flags = self.flags
+        has_own_model = config.base_url or (config.model and not flags.model)
+        if flags.prices and (is_chosen or not has_own_model):
+            return flags.prices
+        return None if flags.model and config.model not in (None, flags.model) else config.prices
+
+    def _server_of_environment(self) -> str:
+        """The environment's server, which must be the one that the conversation has had."""
+        url = _environment_url()
+        earlier = self.environment_url or url
+        if not _is_same_server(earlier, url):
+            if os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_KEY"):
+                raise _OtherServer(
+                    f"this conversation has been with {earlier}, and the environment is now set "
+                    f"for {url.partition('?')[0]}. Say which server you mean, with --base-url."
+                )
+            url = earlier  # The environment names no server, and has no key to give away.
+        self.environment_url = url
+        return url
+
+    def _key_for(self, url: str) -> str | None:
+        """None if the usual key may go to a server that --base-url has named, now or earlier."""
+        is_meant = self.flags.key_digest == _key_digest() or _is_same_server(
+            url, _environment_url()
+        )
+        if is_meant or not os.environ.get("OPENAI_API_KEY"):
+            return None
+        variable = _key_variable(url)
+        if variable != "OPENAI_API_KEY" and os.environ.get(variable):
+            return None  # That server has a key of its own.
+        _log().warning(
+            "OPENAI_API_KEY is not sent to %s, since it has changed since that server was named. "
+            "To send it, give --base-url again.",
+            url,
+        )
+        return ""
+
+
+def _is_same_server(first: str, second: str) -> bool:
+    """Whether two base URLs differ at most in their query, which may hold a key."""
+    return len({url.strip().partition("?")[0].rstrip("/") for url in (first, second)}) == 1
+
+
+class _AgentTools:
+    """Finds the built-in tools, tool files and servers for agents, as far as flags leave them."""
+
+    def __init__(self, project: _Project, flags: _Settings) -> None:
+        self.project = project
+        self.read_only = flags.read_only
+        self.root = _existing_folder(flags.root or ".", "root")
+        is_wide = self.root in (Path(self.root.anchor), _home())
+        self._is_root_too_wide = is_wide and not flags.is_root_named
+        self.left_out = {
+            *flags.without,
+            *(("filesystem", "shell") if self._is_root_too_wide else ()),
+        }
+        self._toolboxes: dict[tuple[str, ...], ToolRegistry] = {}
+
+    def named(self, settings: _Settings, name: str) -> Any:
+        """What an entry of `tools` stands for, if it is no agent."""
+        servers = None if settings.agent is None else self.project.servers
+        if not servers or self._is_built_in(name):
+            return self._built_ins(settings, name)
+        source = servers.get(name)
+        if source is None:
+            built_ins = [*_BUILT_IN_GROUPS, *(entry.method.__name__ for entry in _BUILT_IN_TOOLS)]
+            raise servers.why_missing(name, {*self.project.agents, *built_ins} - {settings.name})
+        if not self.read_only:
+            return source
+        if isinstance(source, _MCPServer):
+            return _ReadOnlyServer(source)
+        return [offered for offered in source if offered.read_only]
+
+    def is_left_out(self, settings: _Settings, label: str, kept: ToolRegistry) -> bool:
+        """Whether `label` names tools that the agent lists, and that the flags all remove."""
+        servers = self.project.servers
+        listed: set[str] = set()
+        for name in servers.tool_files if "*" in settings.tools else settings.tools:
+            if name in servers.tool_files:
+                listed.update((name, *ToolRegistry(servers.get(name)).local))
+        for entry in _BUILT_IN_TOOLS:
+            labels = (entry.group, entry.method.__name__)
+            if any(name in settings.tools and self._is_built_in(name) for name in labels):
+                listed.update(labels)
+        is_kept = any(label in (one.name, *one.labels) for one in kept.local.values())
+        return label in listed and not is_kept
+
+    def workspace(self) -> _Workspace:
+        return _Workspace(self.root, **self._guarded_paths())
+
+    def shell(self, settings: _Settings) -> _ShellTools:
+        """What runs an agent's commands, for the user's own and to say what it allows."""
+        return _ShellTools(self.workspace(), "read" if self.read_only else settings.allow or "read")
+
+    def check(self, settings: _Settings) -> _Check | None:
+        if settings.until is None:
+            return None
+        if not settings.until.strip():
+            raise ConfigError("until is empty. Give a command, or leave it out.")
+        if self._is_root_too_wide:
+            raise ConfigError(f"until can't run in {self.root}. Name a workspace with --root.")
+        return self.shell(settings).check(settings.until)
+
+    def _guarded_paths(self) -> _Json:
+        code = [self.project.agents_dir.resolve(), self.project.servers_dir.resolve()]
+        return {"private": [_state_folder(self.project.path)], "code": code}
+
+    def _is_built_in(self, name: str) -> bool:
+        return bool(_built_ins_named(name)) and name not in self.project.servers.declared
+
+    def _built_ins(self, settings: _Settings, name: str) -> list[Tool]:
+        allow = settings.allow or "read"
+        key = (allow, *settings.allow_hosts)
+        if key not in self._toolboxes:
+            if self._is_root_too_wide:
+                cure = "Name a workspace with --root."
+                _log().warning("File and shell tools are off in %s. %s", self.root, cure)
+            self._toolboxes[key] = builtin_tools(
+                self.root,
+                filesystem="filesystem" not in self.left_out,
+                shell="shell" not in self.left_out,
+                http="http" not in self.left_out,
+                allow=allow,
+                allow_hosts=settings.allow_hosts,
+                read_only=self.read_only,
+                **self._guarded_paths(),
+            )
+        offered = self._toolboxes[key].local
+        return [offered[wanted] for wanted in _built_ins_named(name) if wanted in offered]
+
+
+class _Agents(_Closing, Mapping[str, AgentRunner[Any]]):
+    """A project's runners by name, under one set of flags. Each is built when it is asked for.
+
+    `model` takes the place of every agent's own.
+    """
+
+    def __init__(self, project: _Project, flags: _Settings, model: Any = None) -> None:
+        self.project = project
+        self.tools = _AgentTools(project, flags)
+        self.models = _AgentModels(project, flags)
+        self.flags = replace(flags, project=str(project.path), root=str(self.tools.root))
+        self._model = model
+        self._agents: dict[str, AgentRunner[Any]] = {}
+        self._runners: list[AgentRunner[Any]] = []  # all that were built, the chosen ones too
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.project.agents)
+
+    def __len__(self) -> int:
+        return len(self.project.agents)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.project.agents
+
+    def __getitem__(self, name: str) -> AgentRunner[Any]:
+        with self.project.lock:
+            return self._agent(name, ())
+
+    def close(self) -> None:
+        """Stop the agents' MCP servers."""
+        for runner in self._runners:
+            runner.close()
 
     def choose(
         self,
@@ -12844,39 +13462,19 @@ class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
 
         The journal is opened last, so that a mistake in the settings leaves no state behind.
         """
-        options = self.options
-        with self._lock, self._blaming(name):
-            config = _merge_settings(self.config(name), options, is_chosen=True)
-            parts = self._parts(name, config, ())
-            if options.system is not None:
-                parts["system_prompt"] = options.system
-            if options.schema is not None:
-                parts["output_type"] = options.schema
+        with self.project.lock, self._blaming(name):
+            parts = self._parts(name, (), is_chosen=True)
         if isinstance(parts["model"], OpenAIModel):
             parts["model"].check_setup()
-        parts["approve"] = (lambda call: True) if options.yes else approve
+        parts["approve"] = (lambda call: True) if self.flags.yes else approve
         parts["journal"] = open_journal()
         with self._blaming(name):
             runner = self._build(parts)
-        return runner, _Settings(agent=name, options=self._options_to_keep(config))
-
-    def _options_to_keep(self, config: _Config) -> _Json:
-        """The options, with all that depends on where and when they were given filled in."""
-        models = {runner.name: runner.model for runner in self._runners}
-        kept = replace(
-            self.options,
-            project=str(self.path),
-            root=str(self.root),
-            without=sorted(self._left_out),
-            base_url=self.options.base_url or os.environ.get("OPENAI_BASE_URL"),
-            model_names={
-                agent: model.name
-                for agent, model in models.items()
-                if isinstance(model, OpenAIModel)
-            },
-            **{limit: getattr(config, limit) for limit in _LIMITS},
-        )
-        return vars(kept)
+        kept = replace(self.flags, agent=name, environment_url=self.models.environment_url)
+        for used in (runner, *runner.tools.all_agents()):
+            if isinstance(used.model, OpenAIModel):
+                kept.model_names = {**kept.model_names, used.name: used.model.name}
+        return runner, kept
 
     @contextmanager
     def _blaming(self, name: str | None) -> Iterator[None]:
@@ -12884,9 +13482,10 @@ class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
         try:
             yield
         except ConfigError as error:
-            if name not in self or str(error).startswith(str(self.agents_dir)):
+            names_a_file = str(error).startswith(str(self.project.agents_dir))
+            if name not in self or names_a_file or isinstance(error, _OtherServer):
                 raise
-            raise ConfigError(f"{self.config_paths[str(name)][0]}: {error}") from None
+            raise ConfigError(f"{self.project.agents[str(name)][0]}: {error}") from None
 
     def _agent(self, name: str, callers: tuple[str, ...]) -> AgentRunner[Any]:
         """An agent as the library and other agents get it."""
@@ -12897,241 +13496,91 @@ class _Project(_Closing, Mapping[str, AgentRunner[Any]]):
             raise ConfigError(f"{callers[0]} starts a chain of more than 50 agents. Shorten it.")
         if name not in self._agents:
             with self._blaming(name):
-                config = _merge_settings(self.config(name), self.options, is_chosen=False)
-                self._agents[name] = self._build(self._parts(name, config, callers))
+                self._agents[name] = self._build(self._parts(name, callers, is_chosen=False))
         return self._agents[name]
 
     def _build(self, parts: _Json) -> AgentRunner[Any]:
-        runner = _FolderRunner(self._files, **parts)
+        runner = _FolderRunner(self.project.files, **parts)
         self._runners.append(runner)
         return runner
 
-    def _parts(self, name: str | None, config: _Config, callers: tuple[str, ...]) -> _Json:
+    def _parts(self, name: str | None, callers: tuple[str, ...], is_chosen: bool) -> _Json:
         """The arguments of an agent's runner. The built-in agent reads no file of the project."""
-        parts = {limit: getattr(config, limit) for limit in _LIMITS}
-        parts.update(name=config.name, model=self._model(config), check=self._check(config))
+        config = self.project.config(name)
+        flags = self.flags
+        if not is_chosen:
+            flags = replace(flags.forgetting("limit", "demand"), system=None)
+        settings = replace(config.overridden_by(flags), agent=name)
+        parts = settings.said("limit")
+        parts["name"] = settings.name
+        parts["model"] = self.models.of(config, is_chosen) if self._model is None else self._model
+        parts["check"] = self.tools.check(settings)
+        parts["tools"] = tools = ToolRegistry(self._sources(settings, (*callers, settings.name)))
+        parts["facts"] = self._inform(settings, tools)
         if name is None:
-            tools = [self._built_ins(config, group) for group in config.tools]
-            if not any(tools):
-                return {**parts, "system_prompt": _PROMPT_WITHOUT_TOOLS}
-            briefing = ToolRegistry() if "filesystem" in self._left_out else self._briefing(config)
-            if self.options.system is None:
-                briefing.briefings.insert(0, functools.partial(self._surroundings, config))
-            return {**parts, "tools": [*tools, briefing], "system_prompt": _BUILT_IN_PROMPT}
-        folder = self.config_paths[name][0].parent
-        tools = self._tools(config, (*callers, name))
-        return {
-            **parts,
-            "tools": [*tools, self._briefing(config)],
-            "system_prompt": _read_prompt(config, folder),
-            "output_type": self._return_type(config, folder / "return_type.py"),
-            "strategy": config.strategy_name or None,
-            "description": config.inputs_description,
-            "needs_approval": [
-                label
-                for label in config.needs_approval
-                if not self._is_left_out(config, label, tools)
-            ],
-        }
-
-    def _briefing(self, config: _Config) -> ToolRegistry:
-        return _briefed(self._workspace(), config.agents_md, config.skills)
-
-    def _workspace(self) -> _Workspace:
-        return _Workspace(self.root, **self._guarded_paths())
-
-    def _level(self, config: _Config) -> str:
-        """The access that commands have by default."""
-        return "read" if self.options.read_only else config.allow
-
-    def _surroundings(self, config: _Config) -> str:
-        """What the built-in agent is told of where it is."""
-        system = "Windows" if _IS_WINDOWS else os.uname().sysname.replace("Darwin", "macOS")
-        facts = [f"Workspace: {self.root}", time.strftime("Date: %Y-%m-%d"), f"System: {system}"]
-        if "shell" not in self._left_out:
-            level = self._level(config)
-            facts.append(f"Shell: {'cmd.exe' if _IS_WINDOWS else os.path.basename(_shell())}")
-            if _landlock_version() or level == "full":
-                facts.append(f"Commands have {level} access by default.")
-            else:
-                facts.append("Every command needs the user's approval.")
-        return "\n".join(facts)
-
-    def _check(self, config: _Config) -> _Check | None:
-        if config.until is None:
-            return None
-        if not config.until.strip():
-            raise ConfigError("until is empty. Give a command, or leave it out.")
-        if self._is_root_too_wide:
-            raise ConfigError(f"until can't run in {self.root}. Name a workspace with --root.")
-        return _Check(config.until, _ShellTools(self._workspace(), self._level(config)).passes)
-
-    def _guarded_paths(self) -> _Json:
-        code = [self.agents_dir.resolve(), self.servers_dir.resolve()]
-        return {"private": [_state_folder(self.path)], "code": code}
-
-    def _model(self, config: _Config) -> Any:
-        options = self.options
-        if options.model not in (None, "openai"):
-            return EchoModel() if options.model == "echo" else options.model
-        key = "" if config.base_url else None  # OPENAI_API_KEY is not for an agent's own server.
-        if config.api_key_env:
-            key = os.environ.get(config.api_key_env)
-            if not key:
-                raise ConfigError(
-                    f"api_key_env names {config.api_key_env}, which is not set. Set it."
-                )
-        reserved = {"self", "name", "base_url", "api_key", "hosted_tools", "prices"}
-        if taken := config.params.keys() & reserved:
-            raise ConfigError(
-                f"{min(taken)!r} is no parameter of a request. Use the setting for it."
-            )
-        base_url = config.base_url or options.base_url
-        hosted = _hosted_tools(config)
-        model = OpenAIModel(
-            config.model, base_url, key, hosted_tools=hosted, prices=config.prices, **config.params
-        )
-        if options.model_name:
-            model.named_by = "--model-name"
-        elif config.name in options.model_names:
-            model.named_by = "the run's first start"
-        elif config.model:
-            model.named_by = f'"model" in {self.config_paths[config.name][0]}'
-        return model
-
-    def _return_type(self, config: _Config, path: Path) -> Any:
-        name = config.return_type
-        if name and not path.is_file():
-            _log().warning("%s is missing, so %s answers in text, unchecked.", path, config.name)
-        if not (name and path.is_file() and path.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")):
-            return None
-        defined = vars(self._files.load(path))
-        if name not in defined:
-            classes = [
-                key for key, cls in defined.items() if isinstance(cls, type) and _is_record(cls)
+            parts["system_prompt"] = _BUILT_IN_PROMPT if tools.local else _PROMPT_WITHOUT_TOOLS
+        else:
+            folder = self.project.agents[name][0].parent
+            parts["system_prompt"] = _read_prompt(settings, folder)
+            parts["output_type"] = _return_type(settings, folder, self.project.files)
+            parts["strategy"] = settings.strategy_name or None
+            parts["description"] = settings.inputs_description
+            labels = _one_or_several(settings.needs_approval)
+            parts["needs_approval"] = [
+                label for label in labels if not self.tools.is_left_out(settings, label, tools)
             ]
-            raise ConfigError(f"{path}: return_type: {_unknown('class', name, classes)}")
-        try:
-            _schema_of(defined[name])
-        except Exception as error:
-            raise ConfigError(f"{path}: {name}: {_brief(str(error), 600)}.") from None
-        return defined[name]
+        if settings.system is not None:
+            parts["system_prompt"] = settings.system
+        if settings.schema is not None:
+            parts["output_type"] = settings.schema
+        return parts
 
-    def _tools(self, config: _Config, callers: tuple[str, ...]) -> list[Any]:
-        names = [name for name in config.tools if name != "*"]
-        if "*" in config.tools:
-            names += [name for name in self if not self._leads_to(name, config.name, set())]
-            names += self.servers.names()
-            if failures := list(self.servers.failures.values()):
+    def _sources(self, settings: _Settings, callers: tuple[str, ...]) -> Iterator[Any]:
+        """What each entry of an agent's `tools` stands for."""
+        project = self.project
+        names = [name for name in settings.tools if name != "*"]
+        if "*" in settings.tools:
+            names += [name for name in self if not project.leads_to(name, settings.name, set())]
+            names += project.servers.names()
+            if failures := list(project.servers.failures.values()):
                 raise ConfigError(f'"*" takes all the servers, and one fails: {failures[0]}')
-        return [self._tool_source(config, name, callers) for name in dict.fromkeys(names)]
+        for name in dict.fromkeys(names):
+            is_agent = settings.agent is not None and name in self
+            yield self._agent(name, callers) if is_agent else self.tools.named(settings, name)
 
-    def _tool_source(self, config: _Config, name: str, callers: tuple[str, ...]) -> Any:
-        """What one entry of `tools` stands for."""
-        if name in self:
-            return self._agent(name, callers)
-        if self._is_built_in(name):
-            return self._built_ins(config, name)
-        source = self.servers.get(name)
-        if source is None:
-            built_ins = [*_BUILT_IN_GROUPS, *(entry.method.__name__ for entry in _BUILT_IN_TOOLS)]
-            raise self.servers.why_missing(name, {*self, *built_ins} - {config.name})
-        if isinstance(source, _MCPServer):
-            source.read_only = self.options.read_only
-        elif self.options.read_only:
-            return [offered for offered in source if offered.read_only]
-        return source
-
-    def _leads_to(self, name: str, goal: str, seen: set[str]) -> bool:
-        """Whether agent `name` is or uses `goal`. "*" leaves such agents out, to make no cycle."""
-        seen.add(name)
-        if name == goal:
-            return True
-        uses = self.config(name).tools
-        agents = (used for used in uses if used in self and used not in seen)
-        return "*" in uses or any(self._leads_to(agent, goal, seen) for agent in agents)
-
-    def _is_built_in(self, name: str) -> bool:
-        return bool(_built_ins_named(name)) and name not in self.servers.declared
-
-    def _is_left_out(self, config: _Config, label: str, tools: list[Any]) -> bool:
-        """Whether `label` names tools that the agent lists, and that the options all remove."""
-        listed: set[str] = set()
-        for name in self.servers.tool_files if "*" in config.tools else config.tools:
-            if name in self.servers.tool_files:
-                listed.update((name, *ToolRegistry(self.servers.get(name)).local))
-        for entry in _BUILT_IN_TOOLS:
-            labels = (entry.group, entry.method.__name__)
-            if any(name in config.tools and self._is_built_in(name) for name in labels):
-                listed.update(labels)
-        kept = ToolRegistry(tools).local.values()
-        return label in listed and not any(label in (one.name, *one.labels) for one in kept)
-
-    def _built_ins(self, config: _Config, name: str) -> list[Tool]:
-        """The built-in tools that `name` stands for, as far as the options leave them."""
-        key = (config.allow, *config.allow_hosts)
-        if key not in self._toolboxes:
-            if self._is_root_too_wide:
-                cure = "Name a workspace with --root."
-                _log().warning("File and shell tools are off in %s. %s", self.root, cure)
-            self._toolboxes[key] = builtin_tools(
-                self.root,
-                filesystem="filesystem" not in self._left_out,
-                shell="shell" not in self._left_out,
-                http="http" not in self._left_out,
-                allow=config.allow,
-                allow_hosts=config.allow_hosts,
-                read_only=self.options.read_only,
-                **self._guarded_paths(),
-            )
-        offered = self._toolboxes[key].local
-        return [offered[wanted] for wanted in _built_ins_named(name) if wanted in offered]
+    def _inform(self, settings: _Settings, tools: ToolRegistry) -> Callable[[], _Json]:
+        """Add to `tools` what an agent is told beside its prompt. Returns the runner's `facts`."""
+        groups = {label for offered in tools.local.values() for label in offered.labels}
+        if settings.agent is not None or "filesystem" in groups:
+            tools.add(_briefed(self.tools.workspace(), settings.agents_md, settings.skills))
+        check = ""
+        if settings.until:
+            check = f"Your answer is taken only if this command then passes: {settings.until}"
+        if settings.system is not None or groups.isdisjoint(_BUILT_IN_GROUPS):
+            return functools.partial(dict, check=check)
+        access = self.tools.shell(settings).default_access() if "shell" in groups else None
+        return functools.partial(_surroundings, self.tools.root, access, check)
 
 
-def _relocation_of(run_id: str, stored: _Json, project: Path, is_named: bool) -> _Relocation:
-    """How the project in which a stored run is taken up relates to the one in which it began.
-
-    `is_named` says whether the user has named the project, or is merely in it.
-    """
-    original = Path(stored["project"])
-    relocation = _Relocation(original, project)
-    is_shared_state = Path(os.environ.get("PROMETHEUS_STATE", "")).expanduser().is_absolute()
-    if is_named or not (relocation.is_copy and is_shared_state):
-        return relocation
-    # A shared journal has the runs of many projects, and can be used from anywhere.
-    names = {name for name in os.listdir(original) if not name.startswith(".")}
-    if names.intersection(os.listdir(project)):
-        raise ConfigError(
-            f"run {run_id} began in {original}, and this folder may be a copy of that. "
-            "Say which you mean, with --project."
-        )
-    return _Relocation(original, original)
+def _return_type(config: _Settings, folder: Path, files: _Files) -> Any:
+    name = config.return_type
+    path = folder / "return_type.py"
+    if name and not path.is_file():
+        _log().warning("%s is missing, so %s answers in text, unchecked.", path, config.name)
+    if not (name and path.is_file() and path.read_bytes().strip(b"\xef\xbb\xbf \t\r\n")):
+        return None
+    defined = vars(files.load(path))
+    if name not in defined:
+        classes = [key for key, cls in defined.items() if isinstance(cls, type) and _is_record(cls)]
+        raise ConfigError(f"{path}: return_type: {_unknown('class', name, classes)}")
+    try:
+        _schema_of(defined[name])
+    except Exception as error:
+        raise ConfigError(f"{path}: {name}: {_brief(str(error), 600)}.") from None
+    return defined[name]
 
 
-def _relocated_options(stored: _Json, relocation: _Relocation, given: _Json) -> _Options:
-    """A run's stored options, in its project as it now is, with the `given` ones on top."""
-    options = _Options(**{**stored, **given})
-    options.params = {**stored["params"], **options.params}
-    options.without = sorted({*stored["without"], *options.without})
-    if "model_name" in given and "model" not in given and options.model == "echo":
-        options.model = None
-    options.project = str(relocation.new)
-    if _MASK in _dumps([options.params, options.base_url]):
-        raise ConfigError(
-            "this run had a key in --param or --base-url, and keys are not stored. Give it again."
-        )
-    if "root" not in given:
-        root = relocation.place(Path(stored["root"]))
-        if not root:
-            raise ConfigError(
-                f"this project is a copy of {relocation.old}, and the run's workspace "
-                f"{stored['root']} was not copied with it. Name a workspace with --root."
-            )
-        options.root = str(root)
-    return options
-
-
-def _read_prompt(config: _Config, folder: Path) -> str | None:
+def _read_prompt(config: _Settings, folder: Path) -> str | None:
     name = config.prompt_file
     if name is None and (folder / "prompt.md").exists():
         name = "prompt.md"
@@ -13142,7 +13591,7 @@ def _read_prompt(config: _Config, folder: Path) -> str | None:
     return _read_text(folder / name).strip()
 
 
-def _hosted_tools(config: _Config) -> list[_Json]:
+def _hosted_tools(config: _Settings) -> list[_Json]:
     """The entries of the Responses API for what `tools_config` names."""
     entries = []
     for kind, settings in config.tools_config.items():
@@ -13168,11 +13617,11 @@ def load_agents(
     `model` takes the place of every agent's own, as in a test. `root` is the workspace of the
     built-in tools, by default the current folder.
     """
-    options = _Options(str(project), None if root is None else str(root), model)
-    return _Project(options, agents_dir, servers_dir, server_suffix)
+    flags = _Settings(root=str(root), is_root_named=True) if root else _Settings()
+    return _Agents(_Project(str(project), agents_dir, servers_dir, server_suffix), flags, model)
 
 
-# == 19. Jobs =====================================================================================
+# == 20. Jobs =====================================================================================
 # A job is a run that a server has accepted. It is in the journal before anyone is told so, and
 # `_Jobs` keeps the queue and the workers that drive it. A `_Job` passes its events on to those who
 # listen. When an agent can't work, a `_Hold` keeps its jobs until it can. Each server has a queue
@@ -13212,7 +13661,8 @@ class _Job:
     def __init__(self, run_id: str, agent: str, task: _Task) -> None:
         self.id = run_id
         self.agent = agent
-        self.session = task.session
+        self.session = task.session or run_id  # Its id can be given as a session.
+        self.needs = ""  # Its stored settings. Jobs that have the same are held together.
         self.durable = task.durable
         self.scope: _CancelScope | None = None  # It has one once a worker has taken it.
         self.inboxes: list[_Inbox] = []
@@ -13272,8 +13722,9 @@ class _Hold:
     """The jobs of an agent that can't work. `recheck` gives its error, while it has one."""
 
     def __init__(
-        self, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
+        self, agent: str, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
     ) -> None:
+        self.agent = agent
         self.error = error
         self.recheck = recheck
         self.jobs: list[_Job] = []
@@ -13290,19 +13741,95 @@ class _Held(PrometheusError):
         self.run = run
 
 
+class _ServedAgents(_Closing):
+    """A server's runners: one for each agent and each set of settings that its jobs have."""
+
+    def __init__(self, project: _Project, flags: _Settings, journal: Journal) -> None:
+        self.project = project
+        self.flags = flags
+        self._journal = journal
+        self._fresh = _Agents(project, flags).flags  # for a job that begins a conversation
+        self._version = project.version()
+        self._resources = ExitStack()
+        self._lock = threading.Lock()
+        self._agents: dict[str, _Agents] = {}  # by their flags
+        self._chosen: dict[tuple[str, str | None], tuple[AgentRunner[Any], _Json]] = {}
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def runner(self, agent: str) -> AgentRunner[Any]:
+        """The runner of an agent, under this server's own flags. Raises ConfigError."""
+        return self._choose(agent, self._fresh)[0]
+
+    def settings_for(self, agent: str, session: str | None) -> _Json:
+        """The settings to store with a new job. Raises ConfigError."""
+        earlier = self._journal.store.latest_task(session) if session else None
+        if not earlier:
+            return self._choose(agent, self._fresh)[1]
+        kept = _Settings(**earlier.settings or {}).for_follow_up(agent)
+        if earlier.served:
+            kept = kept.forgetting("record")
+        return self._choose(agent, kept.continued_with(self.flags, self._move_of(earlier)))[1]
+
+    def for_stored(self, task: _Task) -> tuple[AgentRunner[Any], _Json, _Move]:
+        """The runner for a stored run, its settings and its project's move. Raises ConfigError."""
+        stored = _Settings(**task.settings or {})
+        flags = self.flags
+        if task.served:
+            stored = stored.forgetting("permission", "record")
+        else:  # It began on the command line, and takes only our restrictions.
+            flags = _Settings(read_only=flags.read_only, without=flags.without)
+        move = self._move_of(task)
+        return *self._choose(stored.agent, stored.continued_with(flags, move)), move
+
+    def reload(self) -> bool:
+        """Read the project anew if its files have changed, since they may have been mended."""
+        with self._lock:
+            version = self.project.version()
+            if version == self._version:
+                return False
+            self._version = version
+            self.project = _Project(str(self.project.path))
+            self._agents = {}
+            self._chosen = {}
+            return True
+
+    def _move_of(self, task: _Task) -> _Move:
+        return self.project.move_of(task, self._journal.store.path, is_named=task.served)
+
+    def _choose(self, agent: str | None, flags: _Settings) -> tuple[AgentRunner[Any], _Json]:
+        chosen = self._chosen
+        key = repr(replace(flags, agent=None, project=""))
+        if (key, agent) not in chosen:
+            try:
+                with self._lock:
+                    if key not in self._agents:
+                        self._agents[key] = self._resources.enter_context(
+                            _Agents(self.project, flags)
+                        )
+                    agents = self._agents[key]
+                runner, kept = agents.choose(agent, lambda: self._journal)
+            except ConfigError:
+                if not self.reload():
+                    raise
+                return self._choose(agent, flags)
+            chosen[key, agent] = (runner, kept.said())
+        return chosen[key, agent]
+
+
 class _Jobs:
     """A bounded queue of journalled runs, and the workers that drive them."""
 
-    def __init__(self, project: _Project, journal: Journal, max_workers: int) -> None:
-        self.project = project
-        self.journal = journal
+    def __init__(self, agents: _ServedAgents, journal: Journal, max_workers: int) -> None:
+        self.agents = agents
         self.store = journal.store
         self.is_stopping = False
         self.journal_trouble: str | None = None
+        self._queues = _Queues(self.store)
         self._name = f"server {_new_id()}"
         self._resources = ExitStack()
         self._resources.enter_context(self.store.owning(self._name))
-        self._project_version = project.version()
         self._max_workers = max_workers
         self._workers = 0
         self._lock = threading.RLock()
@@ -13310,38 +13837,11 @@ class _Jobs:
         self._damaged: set[str] = set()  # queued runs that can't be read
         self._ready: deque[_Job] = deque()
         self._sessions: dict[str, deque[_Job]] = {}  # Only the first job of each may run.
-        self._holds: dict[str, _Hold] = {}  # by agent
-        self._agents: dict[str | None, tuple[AgentRunner[Any], _Settings]] = {}
-
-    def runner(self, agent: str | None) -> AgentRunner[Any]:
-        """The runner of an agent, under this server's options. Raises ConfigError."""
-        return self._choose(agent)[0]
-
-    def _choose(self, agent: str | None) -> tuple[AgentRunner[Any], _Settings]:
-        agents = self._agents
-        if agent not in agents:
-            try:
-                agents[agent] = self.project.choose(agent, lambda: self.journal)
-            except ConfigError:
-                if not self._reload():
-                    raise
-                return self._choose(agent)
-        return agents[agent]
-
-    def _reload(self) -> bool:
-        """Read the project anew if its files have changed, since they may have been mended."""
-        with self._lock:
-            version = self.project.version()
-            if version == self._project_version:
-                return False
-            self._project_version = version
-            self.project = self._resources.enter_context(_Project(self.project.options))
-            self._agents = {}
-            return True
+        self._holds: dict[str, _Hold] = {}  # by their jobs' `needs`
 
     def held(self) -> dict[str, str]:
         """The agents whose jobs are held, each with the reason."""
-        return {agent: str(hold.error) for agent, hold in list(self._holds.items())}
+        return {hold.agent: str(hold.error) for hold in list(self._holds.values())}
 
     def with_reason(self, run: _Json) -> _Json:
         """A run's description. If it is held, its `error` says why."""
@@ -13352,14 +13852,17 @@ class _Jobs:
     def _why_held(self, job: _Job) -> str | None:
         if job.scope or not job.durable:
             return None
-        hold = self._holds.get(job.agent)
+        hold = self._holds.get(job.needs)
         return str(hold.error) if hold else self.journal_trouble
 
     # -- What callers do
 
     def accept(self, job: _Job, task: _Task) -> None:
         """Put a job on disk, and in line."""
-        task = replace(task, settings=self._choose(job.agent)[1], served=True)
+        task = replace(
+            task, settings=self.agents.settings_for(job.agent, task.session), served=True
+        )
+        job.needs = _stored(task.settings)
         with self._lock:
             if self.is_stopping:
                 raise _Refusal(503, "the server is stopping. Try again when it is back.")
@@ -13369,7 +13872,7 @@ class _Jobs:
                 raise _Refusal(503, self.journal_trouble)
             self._jobs[job.id] = job  # A sweep must not take it for one that was left behind.
         try:
-            self.store.enqueue(job.id, job.agent, task, self._name)
+            self._queues.add(job.id, job.agent, task, self._name)
         except JournalError as error:
             self.journal_trouble = str(error)
             with suppress(JournalError):  # It is stored if only the sync has failed.
@@ -13385,7 +13888,7 @@ class _Jobs:
         `listener` gets the events, and None now and then. If it raises, the caller has left, and a
         job that is not durable is cancelled.
         """
-        with job.listening() as inbox, self.store.awaiting(job.id):
+        with job.listening() as inbox, self._queues.awaiting(job.id):
             self.accept(job, task)
             try:
                 for event in itertools.chain([None], _events_in(inbox)):
@@ -13446,9 +13949,15 @@ class _Jobs:
             status = self.store.status(run_id)
             if status != "needs_approval":
                 raise _Refusal(409, f"run {run_id} is not waiting for approval: it is {status}.")
-            if not self.store.task(run_id).settings:
+            task = self.store.task(run_id)
+            if not task.settings:
                 raise _Refusal(409, f"run {run_id} belongs to a program. Resume it there.")
-            self.store.decide(run_id, approved, call_id, self._name, why)
+            try:
+                if not task.served:  # A job would be held until it can go on, but this would fail.
+                    self.agents.for_stored(task)
+                self.store.decide(run_id, approved, call_id, self._name, why)
+            except ConfigError as error:
+                raise _Refusal(409, str(error)) from None
             self._enter_stored(run_id)
 
     def cancel(self, run_id: str) -> None:
@@ -13481,11 +13990,11 @@ class _Jobs:
     def _sweep(self, takes_over: bool) -> None:
         """See whether the journal works, and take up the jobs in it that nobody has in hand."""
         try:
-            self.store.check_in_place()
+            self.store.db.check_in_place()
             if self.journal_trouble:
-                self.store.check_writable()
+                self._queues.check_writable()
                 self.journal_trouble = None
-            for server in self.store.queues():
+            for server in self._queues.servers():
                 if server == self._name:
                     self._take_over(server)
                 elif takes_over:  # One server takes it all, so that a session stays in order.
@@ -13497,13 +14006,13 @@ class _Jobs:
             self.journal_trouble = str(error)
 
     def _take_over(self, server: str) -> None:
-        for run_id in self.store.queue_of(server):
+        for run_id in self._queues.runs_of(server):
             if run_id in self._jobs or run_id in self._damaged:
                 continue
             try:
                 with self._lock, suppress(_Busy):
                     is_wanted = run_id not in self._jobs and not self.is_stopping
-                    if is_wanted and self.store.adopt(run_id, server, self._name):
+                    if is_wanted and self._queues.adopt(run_id, server, self._name):
                         self._enter_stored(run_id)
             except JournalError as error:
                 if not error.is_damage:
@@ -13538,14 +14047,15 @@ class _Jobs:
 
     def _enter_stored(self, run_id: str) -> None:
         task = self.store.task(run_id)
-        agent = cast(_Settings, task.settings)["agent"] or _BUILT_IN_AGENT
-        self._enter(_Job(run_id, agent, task))
+        job = _Job(run_id, _inside(task.settings, "agent") or _BUILT_IN_AGENT, task)
+        job.needs = _stored(task.settings)
+        self._enter(job)
 
     def _enter(self, job: _Job) -> None:
         self._jobs[job.id] = job
-        if job.session:
-            self._sessions.setdefault(job.session, deque()).append(job)
-        if not job.session or self._sessions[job.session][0] is job:
+        line = self._sessions.setdefault(job.session, deque())
+        line.append(job)
+        if line[0] is job:
             self._make_ready(job)
 
     def _make_ready(self, job: _Job) -> None:
@@ -13557,8 +14067,8 @@ class _Jobs:
     def _next_job(self) -> _Job | None:
         while self._ready and not self.is_stopping:
             job = self._ready.popleft()
-            if job.durable and job.agent in self._holds:
-                self._holds[job.agent].jobs.append(job)
+            if job.durable and job.needs in self._holds:
+                self._holds[job.needs].jobs.append(job)
             elif not job.is_over:  # Else it was cancelled while it waited.
                 job.scope = _CancelScope(interruptible=True)
                 return job
@@ -13568,12 +14078,12 @@ class _Jobs:
         if self._jobs.get(job.id) is job:  # An approval may have queued it again already.
             del self._jobs[job.id]
         job.end()
-        line = self._sessions.get(job.session or "")
+        line = self._sessions.get(job.session)
         if line and job in line:
             was_first = line[0] is job
             line.remove(job)
             if not line:
-                del self._sessions[job.session or ""]
+                del self._sessions[job.session]
             elif was_first:
                 self._make_ready(line[0])
 
@@ -13610,7 +14120,7 @@ class _Jobs:
         """Drive one job until it ends or is held. Returns whether it is held."""
 
         def hold(trouble: _Trouble) -> None:
-            self._hold(job.agent, trouble.error, trouble.recheck)
+            self._hold(job, trouble.error, trouble.recheck)
             raise _Stopped("held", str(trouble.error))
 
         try:
@@ -13630,62 +14140,61 @@ class _Jobs:
 
     def _run(self, job: _Job, on_trouble: _TroubleHandler | None) -> RunResult[Any]:
         task = self.store.task(job.id)
-        settings = cast(_Settings, task.settings)
-        with ExitStack() as stack:
-            if task.served:
-                error = self._config_error(job.agent)
-                if error and job.durable and job.agent in {*self.project, *self.project.unfinished}:
-                    self._hold(job.agent, error, lambda: self._config_error(job.agent))
-                    return RunResult(None, cast(Any, "held"))
-                runner = self.runner(job.agent)
-            else:  # It began on the command line, and keeps its own workspace and options.
-                relocation = _relocation_of(job.id, settings["options"], self.project.path, False)
-                options = _relocated_options(settings["options"], relocation, {})
-                project = stack.enter_context(_Project(options))
-                runner, settings = project.choose(settings["agent"], lambda: self.journal)
-                self.store.take_up(job.id, settings, relocation)
-            may_be_watched = bool(job.inboxes or job.session) or len(self._jobs) < _MANY_JOBS
-            return _run_task(
-                runner,
-                job.id,
-                task=None,
-                listener=job.hear,
-                wants_text=may_be_watched,
-                only_if_queued=True,
-                on_trouble=on_trouble,
-            )
-
-    def _config_error(self, agent: str) -> ConfigError | None:
+        project = self.agents.project
+        may_wait = (
+            task.served and job.durable and job.agent in {*project.agents, *project.unfinished}
+        )
         try:
-            self.runner(agent)
+            runner, settings, move = self.agents.for_stored(task)
+        except ConfigError as error:
+            if not may_wait:
+                raise
+            self._hold(job, error, lambda: self._config_error(task))
+            return RunResult(None, cast(Any, "held"))
+        if settings != task.settings:
+            self.store.take_up(job.id, move, settings)
+        may_be_watched = bool(job.inboxes or task.session) or len(self._jobs) < _MANY_JOBS
+        return _run_task(
+            runner,
+            job.id,
+            task=None,
+            listener=job.hear,
+            wants_text=may_be_watched,
+            only_if_queued=True,
+            on_trouble=on_trouble,
+        )
+
+    def _config_error(self, task: _Task) -> ConfigError | None:
+        try:
+            self.agents.for_stored(task)
         except ConfigError as error:
             return error
         return None
 
     def _hold(
-        self, agent: str, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
+        self, job: _Job, error: PrometheusError, recheck: Callable[[], PrometheusError | None]
     ) -> None:
         with self._lock:
-            if agent not in self._holds:
-                _log().warning("The jobs of %s are held: %s", agent, error)
-                self._holds[agent] = _Hold(error, recheck)
-                _start_detached(self._wait_out, agent)
+            if job.needs not in self._holds:
+                _log().warning("The jobs of %s are held: %s", job.agent, error)
+                self._holds[job.needs] = _Hold(job.agent, error, recheck)
+                _start_detached(self._wait_out, job.needs)
 
-    def _wait_out(self, agent: str) -> None:
-        """Release an agent's jobs once its trouble is over, or its files have been changed."""
-        hold = self._holds[agent]
-        project = self.project
+    def _wait_out(self, needs: str) -> None:
+        """Release held jobs once their trouble is over, or the project's files have changed."""
+        hold = self._holds[needs]
+        project = self.agents.project
         delay = 0.5
         while True:
             time.sleep(delay)
             delay = min(delay * 2, 3)
-            self._reload()
-            error = hold.recheck() if self.project is project else None
+            self.agents.reload()
+            error = hold.recheck() if self.agents.project is project else None
             if not error or self.is_stopping:
                 break
             hold.error = error
         with self._lock:
-            del self._holds[agent]
+            del self._holds[needs]
             later = list(self._ready)
             self._ready.clear()
             for job in (*hold.jobs, *later):
@@ -13701,9 +14210,9 @@ def _why_stopped_short(run: _Json) -> str:
     return message
 
 
-# == 20. MCP server ===============================================================================
+# == 21. MCP server ===============================================================================
 # Offers a project's agents as MCP tools. `_McpService` answers messages of both eras, on any
-# transport. `_serve_stdio` is one transport, and the route /mcp in section 22 is the other.
+# transport. `_serve_stdio` is one transport, and the route /mcp in section 23 is the other.
 
 _Notify = Callable[[_Json | None], None]  # It gets progress notifications, and None now and then.
 
@@ -13802,9 +14311,9 @@ class _McpService:
         raise _RpcError(f"unknown method {_brief(repr(method))}", _METHOD_NOT_FOUND, status)
 
     def _tool_entries(self) -> Iterator[_Json]:
-        for name in self.jobs.project:
+        for name in self.jobs.agents.project.agents:
             try:
-                runner = self.jobs.runner(name)
+                runner = self.jobs.agents.runner(name)
             except ConfigError as error:
                 _log().warning("%s is left out: %s", name, error)
                 continue
@@ -13816,7 +14325,7 @@ class _McpService:
             yield entry
 
     def _call(self, request_id: Any, params: _Json, notify: _Notify) -> _Json:
-        agents = {_legal_name(name): name for name in self.jobs.project}
+        agents = {_legal_name(name): name for name in self.jobs.agents.project.agents}
         agent = agents.get(str(params.get("name")))
         if not agent:
             raise _RpcError(_unknown("tool", params.get("name"), agents), _INVALID_PARAMS)
@@ -13833,7 +14342,7 @@ class _McpService:
         run_id = _new_id()
         self.calls[run_id] = request_id
         try:
-            runner = self.jobs.runner(agent)
+            runner = self.jobs.agents.runner(agent)
             call = ToolCall(agent, params.get("arguments") or {})
             task = _new_task(_bind_arguments(runner.as_tool(), call)["inputs"])
             run = self.jobs.attend(_Job(run_id, agent, task), task, report)
@@ -13896,7 +14405,7 @@ def _serve_stdio(jobs: _Jobs, stdin: IO[bytes], stdout: IO[bytes]) -> None:
         thread.join()
 
 
-# == 21. Web page =================================================================================
+# == 22. Web page =================================================================================
 # One page on which to talk to agents, watch runs and approve calls. It uses only the routes of the
 # next section, by relative URLs, and its policy lets nothing else load or run.
 #
@@ -15214,7 +15723,7 @@ def _page_policy() -> str:
     return "; ".join(rules)
 
 
-# == 22. HTTP server ==============================================================================
+# == 23. HTTP server ==============================================================================
 # An `_Exchange` is one request and its answer, and knows only HTTP's mechanics. Each route is a
 # function under `@_route` that takes an exchange. They offer the jobs as runs, as OpenAI's models
 # and as MCP tools. `_listen`, at the end, puts them on a socket.
@@ -15501,9 +16010,9 @@ _DECISION_REQUEST = {
 
 
 def _require_agent(exchange: _Exchange, agent: str) -> None:
-    project = exchange.jobs.project
-    if agent not in project:
-        problem = _unknown("agent", agent, project) if exchange.has_token() else "unknown agent."
+    names = exchange.jobs.agents.project.agents
+    if agent not in names:
+        problem = _unknown("agent", agent, names) if exchange.has_token() else "unknown agent."
         cure = "A new folder needs a restart of the server."
         raise _Refusal(404, f"{problem} {cure}", code="model_not_found")
 
@@ -15523,12 +16032,12 @@ def _post_job(exchange: _Exchange, agent: str) -> None:
     if any(request.get(name) for name in ("wait", "session", "expect")):
         exchange.require_token()
     for name, value in request.get("expect", {}).items():
-        if vars(exchange.jobs.project.options).get(name) != value:
+        if vars(exchange.jobs.agents.flags).get(name) != value:
             raise _Refusal(409, f"this server runs with another {_brief(name)}.")
     if not request["prompt"].strip():
         raise _Refusal(400, "the prompt is empty. Say what to do.", param="prompt")
     _require_agent(exchange, agent)
-    session = request.get("session") and exchange.jobs.store.session_named(request["session"])[0]
+    session = request.get("session") and exchange.jobs.store.session_named(request["session"])
     task = _new_task(request["prompt"], session=session, durable=True)
     job = _Job(_new_id(), agent, task)
     if not request.get("wait"):
@@ -15555,23 +16064,24 @@ def _get_page(exchange: _Exchange) -> None:
 def _get_health(exchange: _Exchange) -> None:
     jobs = exchange.jobs
     try:
-        jobs.store.check_in_place()
+        jobs.store.db.check_in_place()
         trouble = jobs.journal_trouble
     except JournalError as error:
         trouble = str(error)
+    tells_why = exchange.has_token()  # A reason can name an agent, a file or the model's server.
     if trouble:
-        exchange.send(503, {"status": "failing", "reason": trouble})
+        exchange.send(503, {"status": "failing", **({"reason": trouble} if tells_why else {})})
     elif held := jobs.held():  # The server itself is well, and a restart would not help.
-        exchange.send(200, {"status": "waiting", "held": held})
+        exchange.send(200, {"status": "waiting", "held": held if tells_why else len(held)})
     else:
         exchange.send(200, {"status": "ok"})
 
 
 @_route("GET", r"/agents")
 def _get_agents(exchange: _Exchange) -> None:
-    project = exchange.jobs.project
+    project = exchange.jobs.agents.project
     agents = []
-    for name in project:
+    for name in project.agents:
         try:
             agents.append({"name": name, "description": project.config(name).inputs_description})
         except ConfigError as error:
@@ -15695,19 +16205,19 @@ def _chat_task(request: _Json) -> _Task:
 
 def _answer_schema(response_format: Any) -> _Json | None:
     """The schema that a request's `response_format` asks for, if any."""
-    match response_format:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"type": "object", "additionalProperties": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            try:
-                _audit(schema)
-                return schema
-            except ConfigError as error:
-                problem = str(error)
-        case _:
-            problem = "its type must be text, json_object, or json_schema with a schema."
+    kind = _inside(response_format, "type")
+    schema = _inside(response_format, "json_schema", "schema")
+    if response_format is None or kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object", "additionalProperties": True}
+    problem = "its type must be text, json_object, or json_schema with a schema."
+    if kind == "json_schema" and isinstance(schema, dict):
+        try:
+            _audit(schema)
+            return schema
+        except ConfigError as error:
+            problem = str(error)
     raise _Refusal(400, f"'response_format': {problem}", param="response_format")
 
 
@@ -15723,14 +16233,15 @@ def _chat_message(given: _Json) -> Message:
     texts = []
     images = []
     for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "image_url", "image_url": {"url": str(url)}} if re.match(_IMAGE_URL, url):
-                images.append(url)  # It is never a path, since that would be read here.
-            case _:
-                kind = _brief(repr(part.get("type") if isinstance(part, dict) else None))
-                raise _Invalid.because(f"content of type {kind} is malformed or not supported")
+        kind = _inside(part, "type")
+        url = _inside(part, "image_url", "url")
+        if kind == "text" and isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        elif kind == "image_url" and isinstance(url, str) and re.match(_IMAGE_URL, url):
+            images.append(url)  # It is never a path, since that would be read here.
+        else:
+            name = _brief(repr(kind))
+            raise _Invalid.because(f"content of type {name} is malformed or not supported")
     return Message("system" if role == "developer" else role, "\n".join(texts), images=images)
 
 
@@ -15743,7 +16254,7 @@ class _ChatAnswer(NamedTuple):
 
 
 def _keeps_a_plan(exchange: _Exchange, agent: str) -> bool:
-    return isinstance(exchange.jobs.runner(agent).prepared.strategy, _Plan)
+    return isinstance(exchange.jobs.agents.runner(agent).prepared.strategy, _Plan)
 
 
 def _attend_chat(exchange: _Exchange, agent: str, task: _Task, listener: _Listener) -> _ChatAnswer:
@@ -15779,7 +16290,8 @@ def _get_models(exchange: _Exchange, agent: str) -> None:
         _require_agent(exchange, agent)
         exchange.send(200, entry(agent))
     else:
-        exchange.send(200, {"object": "list", "data": list(map(entry, exchange.jobs.project))})
+        names = exchange.jobs.agents.project.agents
+        exchange.send(200, {"object": "list", "data": list(map(entry, names))})
 
 
 @_route("POST", r"/v1/chat/completions")
@@ -15815,7 +16327,7 @@ class _ChatStream:
     HELD_SECONDS = 1.0
 
     def __init__(self, exchange: _Exchange, task: _Task, head: _Json) -> None:
-        prepared = exchange.jobs.runner(head["model"]).prepared
+        prepared = exchange.jobs.agents.runner(head["model"]).prepared
         self.exchange = exchange
         self.head = head
         self.streams_text = prepared.answers_in_text and task.schema is None
@@ -15994,7 +16506,7 @@ def _listen(jobs: _Jobs, host: str, port: int, access: _Access) -> ThreadingHTTP
         raise ConfigError(f"can't listen on {host}:{port}: {error}. {cure}") from None
 
 
-# == 23. Terminal =================================================================================
+# == 24. Terminal =================================================================================
 # How events look to a person. `_say` prints text so that it can't act on the terminal.
 # `_full_entry` renders an event for `show` and the log. `_Terminal` shows a run as it happens, and
 # asks for approvals. Only this section and those below it print or handle signals.
@@ -16135,36 +16647,38 @@ def _who(agent: str) -> str:
 
 def _full_entry(event: Event) -> tuple[str, str] | None:
     """The heading and the body that `show` and the log have for an event, if they have any."""
-    match event.type:
-        case "run_started":
-            return f"{event.agent} on {event.model}, {_date(event.time)}", event.prompt
-        case "reply":
-            lines = [event.message["content"]] if event.message["content"] else []
-            for call in event.message.get("tool_calls", ()):
-                lines.append(f"→ {call['name']} {_brief(_dumps(call['arguments']), 500)}")
-            tokens = _tokens_and_cost(event.usage)
-            return f"model ({event.seconds:.2f} s, {tokens})", "\n".join(lines)
-        case "tool_finished":
-            content = _clipped(event.content, "--json has it all.", limit=2000)
-            body = f"{content}\n{event.get('diff', '')}".rstrip("\n")
-            return f"{event.name} ({event.seconds:.2f} s)", body
-        case "approval_needed":
-            return "approval needed", "\n".join(text for text, _ in _question_lines(event))
-        case "approval":
-            return ("approved" if event.approved else "denied"), event.get("why", "")
-        case "retry" | "waiting" | "run_held" | "context_trimmed":
-            return event.type.replace("_", " "), event.reason
-        case "check":
-            verdict = "passed" if event.passed else "failed"
-            return f"check {verdict} ({event.seconds:.2f} s)", event.command
-        case "answer":
-            return ("answer", event.feedback) if event.feedback else None
-        case "run_finished":
-            return (event.stop_reason, event.error) if event.error else None
-        case "run_resumed" | "tool_started":
-            return None
+    kind = event.type
+    if kind == "run_started":
+        return f"{event.agent} on {event.model}, {_date(event.time)}", event.prompt
+    if kind == "reply":
+        lines = [event.message["content"]] if event.message["content"] else []
+        for call in event.message.get("tool_calls", ()):
+            lines.append(f"→ {call['name']} {_brief(_dumps(call['arguments']), 500)}")
+        tokens = _tokens_and_cost(event.usage)
+        return f"model ({event.seconds:.2f} s, {tokens})", "\n".join(lines)
+    if kind == "tool_finished":
+        content = _clipped(event.content, "--json has it all.", limit=2000)
+        body = f"{content}\n{event.get('diff', '')}".rstrip("\n")
+        return f"{event.name} ({event.seconds:.2f} s)", body
+    if kind == "approval_needed":
+        return "approval needed", "\n".join(text for text, _ in _question_lines(event))
+    if kind == "approval":
+        return ("approved" if event.approved else "denied"), event.get("why", "")
+    if kind in ("retry", "waiting", "run_held", "context_trimmed"):
+        return kind.replace("_", " "), event.reason
+    if kind == "note":
+        return "note", event.text
+    if kind == "check":
+        verdict = "passed" if event.passed else "failed"
+        return f"check {verdict} ({event.seconds:.2f} s)", event.command
+    if kind == "answer":
+        return ("answer", event.feedback) if event.feedback else None
+    if kind == "run_finished":
+        return (event.stop_reason, event.error) if event.error else None
+    if kind in ("run_resumed", "tool_started"):
+        return None
     fields = {name: value for name, value in event.items() if name not in _COMMON_FIELDS}
-    return event.type.replace("_", " "), _brief(_dumps(fields), 500)
+    return kind.replace("_", " "), _brief(_dumps(fields), 500)
 
 
 def _end_of_output(result: str) -> Iterator[tuple[str, str]]:
@@ -16237,6 +16751,7 @@ class _Terminal:
         self._plans: dict[str, list[_Step]] = {}
         self._question = Event()  # the latest `approval_needed`
         self._always_allowed: set[tuple[str, str]] = set()
+        self.typed_ahead = ""  # It came before a question, and so belongs to the next message.
 
     def expect(self, runner: AgentRunner[Any]) -> None:
         """Get ready for the runs of `runner`."""
@@ -16284,7 +16799,7 @@ class _Terminal:
             self._status.set(self._activity_after(event))
         if event.type == "approval_needed":
             self._question = event
-        if event.type not in ("reply", "run_finished"):
+        if event.type not in ("context_probed", "reply", "run_finished"):
             self.has_shown_reply = False
 
     def _activity_after(self, event: Event) -> str | None:
@@ -16304,28 +16819,28 @@ class _Terminal:
 
     def _progress(self, event: Event) -> Iterator[tuple[str, str]]:
         """The lines that an event gets while the run goes on, each with its colour."""
-        match event.type:
-            case "tool_started" if event.name == "run_command":
-                yield f"$ {_brief(str(event.arguments.get('command')), 200)}", "bold"
-            case "tool_finished":
-                yield from self._finished_call(event)
-            case "retry":
-                instead = ", in place of the text above" if self.has_shown_reply else ""
-                yield f"↻ asking again{instead}: {event.reason}", "yellow"
-            case "waiting":
-                about = f" {event.wait:.0f} s" if event.wait >= 1 else ""
-                yield f"… waiting{about} for {event.reason}", "yellow"
-            case "context_trimmed":
-                yield "↻ made room in the context", "yellow"
-            case "check" if event.passed:
-                yield f"✓ {_brief(event.command, 60)} passes", "green"
-            case "check":
-                yield f"✗ {_brief(event.command, 60)} fails", "red"
-                yield from _end_of_output(event.output)
-            case "answer" if not event.valid:
-                yield "✗ " + event.feedback.removeprefix("error: ").partition("\n")[0], "yellow"
-            case "answer":
-                yield from self._changed_plan(event)
+        kind = event.type
+        if kind == "tool_started" and event.name == "run_command":
+            yield f"$ {_brief(str(event.arguments.get('command')), 200)}", "bold"
+        elif kind == "tool_finished":
+            yield from self._finished_call(event)
+        elif kind == "retry":
+            instead = ", in place of the text above" if self.has_shown_reply else ""
+            yield f"↻ asking again{instead}: {event.reason}", "yellow"
+        elif kind == "waiting":
+            about = f" {event.wait:.0f} s" if event.wait >= 1 else ""
+            yield f"… waiting{about} for {event.reason}", "yellow"
+        elif kind == "context_trimmed":
+            yield "↻ made room in the context", "yellow"
+        elif kind == "check" and event.passed:
+            yield f"✓ {_brief(event.command, 60)} passes", "green"
+        elif kind == "check":
+            yield f"✗ {_brief(event.command, 60)} fails", "red"
+            yield from _end_of_output(event.output)
+        elif kind == "answer" and not event.valid:
+            yield "✗ " + event.feedback.removeprefix("error: ").partition("\n")[0], "yellow"
+        elif kind == "answer":
+            yield from self._changed_plan(event)
 
     def _finished_call(self, event: Event) -> Iterator[tuple[str, str]]:
         words = [event.name, *(f"{key}={_dumps(value)}" for key, value in event.arguments.items())]
@@ -16363,10 +16878,7 @@ class _Terminal:
         kind = (call.name, self._question.setting)
         if kind in self._always_allowed:
             return True
-        with suppress(ImportError):
-            import termios
-
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead is no answer.
+        self.typed_ahead += _take_typed_ahead()
         for text, colour in _question_lines(self._question):
             _say(text, colour)
         while True:
@@ -16383,6 +16895,26 @@ class _Terminal:
                 return True
             if answer.rstrip(".!") in ("n", "no", ""):
                 return False
+
+
+def _take_typed_ahead() -> str:
+    """All that has been typed at the terminal and not read yet, an unfinished line too."""
+    typed = ""
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            typed += msvcrt.getwch()
+    else:
+        import termios
+        import tty
+
+        modes = termios.tcgetattr(sys.stdin)
+        tty.setcbreak(sys.stdin, termios.TCSANOW)  # Else only whole lines can be read.
+        while _is_readable(sys.stdin, 0) and (block := os.read(sys.stdin.fileno(), _BLOCK)):
+            typed += block.decode(sys.stdin.encoding, "replace")
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+    return typed.replace("\r", "\n").replace("\0", "")  # Ctrl-D leaves a NUL.
 
 
 def _ask(question: str) -> str:
@@ -16430,7 +16962,7 @@ def _reserved_output() -> Iterator[IO[str]]:
     out: IO[str] = sys.stdout
     with ExitStack() as stack:
         # The programs that tools start are redirected too.
-        if out is sys.__stdout__ and sys.stderr:
+        if out is sys.__stdout__:
             out.flush()
             encoding = sys.stdout.encoding if out.isatty() else "utf-8"
             out = stack.enter_context(open(os.dup(1), "w", -1, encoding, "backslashreplace"))
@@ -16440,7 +16972,7 @@ def _reserved_output() -> Iterator[IO[str]]:
         yield out
 
 
-# == 24. Batches ==================================================================================
+# == 25. Batches ==================================================================================
 # A run for each record of a file, with the results in order. `_line_records` and `_Table` read the
 # records, and a `_Template` makes their prompts. A record's run id follows from the batch's name,
 # its number and its prompt, so doing the batch again finds in the journal all that is already done.
@@ -16677,16 +17209,15 @@ def _changed_terms(
         return [name for name, term in _batch_terms(runner).items() if task.terms.get(name) != term]
     # Version 0.1.0 kept no terms, but its options and its first event tell most of them.
     started = store.events(run_id)[0]
-    before = cast(_Settings, task.settings)["options"]
-    now = settings["options"]
-    has_own_prompt = settings["agent"] is not None
+    before = _Settings(**task.settings or {})
+    has_own_prompt = settings.agent is not None
     has_other_prompt = has_own_prompt and not started.system.startswith(runner.system_prompt or "")
-    has_other_params = _stored(before["params"]) != _stored(now["params"])
+    has_other_params = _stored(before.params) != _stored(settings.params)
     changes = {
         "agent": started.agent != runner.name,
-        "prompt": before["system"] != now["system"] or has_other_prompt,
+        "prompt": before.system != settings.system or has_other_prompt,
         "model": started.model != runner.model.name or has_other_params,
-        "schema": before["schema"] != now["schema"],
+        "schema": before.schema != settings.schema,
     }
     return [name for name, has_changed in changes.items() if has_changed]
 
@@ -16704,7 +17235,7 @@ class _Batch:
         listener: _Listener | None,
     ) -> None:
         self.runner = runner
-        self.settings = settings
+        self.settings = settings.said()
         self.terms = _batch_terms(runner)
         self.template = template
         self.totals = _Totals()
@@ -16859,47 +17390,10 @@ class _Batch:
         sys.stderr.flush()
 
 
-# == 25. Command line =============================================================================
+# == 26. Command line =============================================================================
 # `_FLAGS` describes every flag once. A command is a function under `@_command`, which names its
 # arguments and its flags. It gets an `_Invocation`, which has the parsed flags, the project and the
 # journal, and it returns the exit code. `main`, at the end, turns errors into one line.
-
-
-def _number(kind: type, allow_zero: bool = False) -> Callable[[str], Any]:
-    """An argparse type for a number above zero."""
-
-    def parse(text: str) -> Any:
-        import argparse
-
-        with suppress(ValueError):
-            value = kind(text)
-            if 0 < value < 2**62 or (allow_zero and value == 0):
-                return value
-        noun = "a whole number" if kind is int else "a number"
-        bound = "from 0" if allow_zero else "above 0"
-        raise argparse.ArgumentTypeError(f"give {noun} {bound}, not {text!r}")
-
-    return parse
-
-
-def _key_value(text: str) -> tuple[str, Any]:
-    """An argparse type for KEY=VALUE, where the value is JSON or else text."""
-    import argparse
-
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise argparse.ArgumentTypeError(f"write KEY=VALUE, such as temperature=0, not {text!r}")
-    with suppress(ValueError):
-        return key, _loads(value)
-    return key, value
-
-
-def _not_blank(text: str) -> str:
-    if not text.strip():
-        import argparse
-
-        raise argparse.ArgumentTypeError("it is empty")
-    return text
 
 
 def _age(text: str) -> float:
@@ -16910,63 +17404,7 @@ def _age(text: str) -> float:
     return number * units.get(text[-1:], 86400)
 
 
-def _prices(text: str) -> dict[str, float]:
-    """An argparse type for prices, as KEY=VALUE pairs or as JSON."""
-    given = _json_or_text(text)
-    if isinstance(given, str):
-        given = dict(_key_value(pair.strip().replace("$", "")) for pair in text.split(","))
-    return _checked_prices(given)
-
-
-def _switch(help: str) -> _Json:
-    return {"help": help, "action": "store_true"}
-
-
-def _valued(metavar: str | None, help: str, **keywords: Any) -> _Json:
-    return {"help": help, "metavar": metavar, **keywords}
-
-
-def _without(group: str) -> _Json:
-    help = f"leave out {', '.join(_built_ins_named(group))}"
-    return {"help": help, "dest": "without", "action": "append_const", "const": group}
-
-
-# Each flag, with its keywords for argparse. One that is named like a field of `_Options` sets it.
-_RUN_FLAGS = {
-    "--model": _valued("NAME", "a model's id; or echo, which needs no server"),
-    "--model-name": _valued("NAME", "the model's id (OPENAI_MODEL)"),
-    "--base-url": _valued("URL", "the server (OPENAI_BASE_URL)"),
-    "--param": _valued(
-        "KEY=VALUE", "add to every request", dest="params", action="append", type=_key_value
-    ),
-    "--root": _valued("DIR", "the tools' workspace"),
-    "--no-filesystem": _without("filesystem"),
-    "--no-shell": _without("shell"),
-    "--no-http": _without("http"),
-    "--read-only": _switch("offer nothing that writes"),
-    "--allow": _valued(
-        None, "what commands may do without approval", choices=_LEVELS, type=str.lower
-    ),
-    "--allow-host": _valued(
-        "HOST", "a host to fetch from without approval", dest="allow_hosts", action="append"
-    ),
-    "--yes": _switch("approve everything"),
-    "--system": _valued("TEXT", "the system prompt"),
-    "--schema": _valued("FILE", "a JSON Schema that the answer must fit"),
-    "--max-turns": _valued(
-        "N", "model replies in a run (16; without an agent, 100)", type=_number(int)
-    ),
-    "--token-budget": _valued("N", "tokens in a run", type=_number(int)),
-    "--timeout": _valued("S", "seconds for a run", type=_number(float)),
-    "--max-cost": _valued("DOLLARS", "the most that a run may cost", type=_number(float)),
-    "--prices": _valued(
-        "PRICES", "dollars a million tokens, as input=2,output=8,cached=0.2", type=_prices
-    ),
-    "--context-tokens": _valued(
-        "N", "leave old results out of a longer prompt (100000)", type=_number(int)
-    ),
-    "--until": _valued("COMMAND", "go on until this command passes", type=_not_blank),
-}
+# Each flag, with its keywords for argparse. Those that are settings come from `_Settings`.
 _SERVER_FLAGS = {
     "--host": _valued("HOST", "the address to listen on (127.0.0.1)", default="127.0.0.1"),
     "--port": _valued("PORT", "(9000)", type=_number(int, allow_zero=True), default=9000),
@@ -16990,7 +17428,8 @@ _FLAGS = {
     "--session": _valued(
         "NAME", "go on with the conversation of this name, or of this run", type=_fix_surrogates
     ),
-    "--continue": {**_switch("follow up the newest run or conversation"), "dest": "follows_up"},
+    "--no-input": _switch("leave the standard input unread"),
+    "--continue": {**_switch("follow up the last run or conversation"), "dest": "follows_up"},
     "--no": _switch("deny the calls that wait for approval"),
     "--approve": _switch("approve the calls that wait for it, and no later one"),
     "--concurrency": _valued("N", "runs at once (8)", type=_number(int), default=8),
@@ -17073,16 +17512,17 @@ def _quoted_for_cmd(word: str) -> str:
 
 def _raise_file_limit() -> None:
     """Let this process have as many files open as the system allows, for many runs at once."""
-    with suppress(ImportError, ValueError, OSError):
+    if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
         _open_requests.cache_clear()
 
 
-def _check_state_is_ours(folder: Path, obeys_runs: bool = False) -> None:
+def _check_state_is_ours(folder: Path, obeys_runs: bool) -> None:
     """Refuse a state folder that came with a clone or a download.
 
     Its author knows its token, and its runs would send the user's key to a server of their choice.
@@ -17118,23 +17558,8 @@ def _is_open_to_others(path: Path) -> bool:
     return False
 
 
-def _options_given(args: argparse.Namespace) -> _Json:
-    """The fields of `_Options` that flags have set."""
-    values = {item.name: getattr(args, item.name, None) for item in dataclasses.fields(_Options)}
-    given = {name: value for name, value in values.items() if value not in (None, False)}
-    if given.get("model", "echo").lower() not in ("echo", "openai"):
-        given.setdefault("model_name", given.pop("model"))
-    elif "model" in given:
-        given["model"] = given["model"].lower()
-    if "params" in given:
-        given["params"] = dict(args.params)
-    if "schema" in given:
-        given["schema"] = schema = _read_json(Path(args.schema))
-        try:
-            _audit(schema)
-        except ConfigError as error:
-            raise ConfigError(f"{args.schema}: {error}") from None
-    return given
+def _is_last(word: str) -> bool:
+    return word.strip().lower() == "last"
 
 
 class _Invocation:
@@ -17150,8 +17575,8 @@ class _Invocation:
         self.stack = stack
         self.original_stdout = sys.stdout
         self.out = stack.enter_context(_reserved_output())
-        self.given = _options_given(args)
-        self.project = stack.enter_context(_Project(_Options(**self.given)))
+        self.flags = _settings_in_flags(args)
+        self.project = _Project(args.project or ".")
         self._journal: Journal | None = None
         self._start_log()
 
@@ -17186,8 +17611,7 @@ class _Invocation:
     def state(self) -> Path:
         """The state folder. Asking for it creates it."""
         folder = _state_folder(self.project.path)
-        if not os.environ.get("PROMETHEUS_STATE"):
-            _check_state_is_ours(self.project.path / _STATE)
+        self.check_state(obeys_runs=False)
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if not os.access(folder, os.W_OK):
@@ -17221,6 +17645,41 @@ class _Invocation:
             pass  # Opening it will say what is wrong.
         return self.open_journal()
 
+    def find_run(self, word: str) -> str:
+        """The run that the user means by an id, the start of one, or "last"."""
+        store = self.existing_journal().store
+        return store.last_driven() if _is_last(word) else store.find(word)
+
+    def session(self) -> str | None:
+        """The conversation that --session or --continue names."""
+        name: str | None = self.args.session
+        if getattr(self.args, "follows_up", False):
+            if name:
+                raise ConfigError("give either --continue or --session.")
+            name = "last"
+        if name and _is_last(name):
+            name = self.find_run(name)
+        return name and self.open_journal().store.session_named(name)
+
+    def move_of(self, task: _Task) -> _Move:
+        """What has become of a stored run's project."""
+        return self.project.move_of(task, self.open_journal().store.path, bool(self.args.project))
+
+    def continuing(self, stored: _Settings, move: _Move) -> _Settings:
+        """Stored settings under the flags that are given now."""
+        servers = (self.flags.base_url, _environment_url(), None)
+        chooses_server = (stored.base_url or stored.environment_url) not in servers
+        if chooses_server or stored.params or stored.said("permission"):
+            self.check_state(obeys_runs=True)
+        return stored.continued_with(self.flags, move)
+
+    def check_state(self, obeys_runs: bool) -> None:
+        if not os.environ.get("PROMETHEUS_STATE"):
+            _check_state_is_ours(self.project.path / _STATE, obeys_runs)
+
+    def agents(self, flags: _Settings) -> _Agents:
+        return self.stack.enter_context(_Agents(self.project, flags))
+
     def command(self, *words: Any) -> str:
         """Another command for the same project, to be pasted into a shell."""
         project = ["--project", self.args.project] if self.args.project else []
@@ -17230,11 +17689,14 @@ class _Invocation:
 # -- Commands that drive runs
 
 
-def _agent_and_prompt(cli: _Invocation, takes_pipe: bool) -> tuple[str | None, str | None]:
-    """What the words `[AGENT] [PROMPT] [-]` say. With `takes_pipe`, the `-` can be left out."""
+_MAX_INPUT = 32 * 2**20
+_INPUT_SILENCE = 3.0  # seconds
+
+
+def _agent_and_words(cli: _Invocation) -> tuple[str | None, list[str]]:
+    """What the words `[AGENT] [PROMPT] [-]` say: the agent, and the prompt if there is one."""
     words = list(cli.args.words)
-    reads_stdin = words[-1:] == ["-"]
-    if reads_stdin:
+    if words[-1:] == ["-"]:
         words.pop()
     if len(words) > 2:
         raise ConfigError(
@@ -17243,74 +17705,109 @@ def _agent_and_prompt(cli: _Invocation, takes_pipe: bool) -> tuple[str | None, s
     agent = None
     if len(words) == 2 or (words and _looks_like_agent(cli.project, words[0])):
         agent = words.pop(0)
-        if agent not in cli.project:
+        if agent not in cli.project.agents:
             cure = "For a prompt, put its words in one pair of quotes."
             raise ConfigError(f"{cli.project.why_unknown(agent)} {cure}")
-    if reads_stdin:
-        words.append(_input_text(sys.stdin.buffer.read()))
-    elif takes_pipe and (piped := _input_text(_unasked_input())).strip():
+    return agent, words
+
+
+def _whole_prompt(cli: _Invocation, words: list[str], takes_pipe: bool) -> str | None:
+    """`words`, and the standard input if `-` asks for it, or with `takes_pipe` if there is any."""
+    if cli.args.words[-1:] == ["-"]:
+        words = [*words, _read_input(b"")]
+        if not words[-1].strip():
+            raise ConfigError(
+                "- asks for the standard input, and that is empty. "
+                "Check the command that feeds it, or leave out the -."
+            )
+    elif takes_pipe and (start := _start_of_input()) and (piped := _read_input(start)).strip():
         _say(f"Read {_count(len(piped), 'character')} from the standard input.", "dim")
-        words.append(piped)
+        words = [*words, piped]
     prompt = "\n\n".join(word for word in words if word.strip())
     if words and not prompt:
         raise ConfigError("the prompt is empty. Say what to do.")
-    return agent, prompt or None
+    return prompt or None
 
 
-def _input_text(data: bytes) -> str:
+def _start_of_input() -> bytes:
+    """The first of what was piped or redirected to us. Raises ConfigError for a silent pipe."""
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
-
-
-def _unasked_input() -> bytes:
-    """What was piped or redirected to us, if it is clearly meant for us."""
-    try:
-        handle = sys.stdin.fileno()
-        mode = os.fstat(handle).st_mode
-    except (AttributeError, OSError, ValueError):
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+    except (OSError, ValueError):
         return b""
     if stat.S_ISREG(mode):  # If a part has been read, as in a `while read` loop, it is the shell's.
-        return b"" if os.lseek(handle, 0, os.SEEK_CUR) else sys.stdin.buffer.read()
+        return b"" if os.lseek(sys.stdin.fileno(), 0, os.SEEK_CUR) else _next_input()
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return b""
-    with suppress(_Stopped):
-        with _CancelScope(timeout=3):
-            while not (_IS_WINDOWS or _is_readable(handle, 0.05)):
-                _check_stopped()
-            first = _run_stoppably(lambda: os.read(handle, 1))
-        return first + sys.stdin.buffer.read()
+    with suppress(_Stopped), _CancelScope(_INPUT_SILENCE):
+        return _next_input()
+    _check_stopped()
+    if stat.S_ISFIFO(mode):
+        raise ConfigError(
+            f"the standard input is a pipe that has been silent for {_INPUT_SILENCE:.0f} s. To "
+            "wait for it, add -. To go without, give --no-input, </dev/null or ssh -n."
+        )
+    # Node gives a socket to each child, whether or not it has anything to say.
     _say("The standard input stayed silent, and is left unread. To wait for it, add -.", "dim")
     return b""
 
 
+def _next_input() -> bytes:
+    """The next block of the standard input, or nothing at its end. A stop ends the wait."""
+    if sys.stdin.seekable():
+        return sys.stdin.buffer.read(_BLOCK)
+    while not (_IS_WINDOWS or _is_readable(sys.stdin, 0.05)):
+        _check_stopped()
+    return _run_stoppably(lambda: os.read(sys.stdin.fileno(), _BLOCK))
+
+
+def _read_input(start: bytes) -> str:
+    """All of the standard input, of which `start` has been read."""
+    data = bytearray(start)
+    notice = threading.Timer(1, _say, ["Waiting for the end of the standard input.", "dim"])
+    notice.start()
+    try:
+        while block := _next_input():
+            data += block
+            if len(data) > _MAX_INPUT:
+                cure = "Shorten it, or save it as a file that the model can search."
+                raise ConfigError(f"the standard input is over {_MAX_INPUT >> 20} MB. {cure}")
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError("the standard input is not UTF-8 text. Convert it first.") from None
+    finally:
+        notice.cancel()
+
+
 def _looks_like_agent(project: _Project, word: str) -> bool:
     """Whether a lone argument is an agent's name, or a slip for one, and so is no prompt."""
-    if word in project or word in project.unfinished:
+    if word in project.agents or word in project.unfinished:
         return True
-    if len(word) > 100 or len(word.split()) != 1 or not project:
+    if len(word) > 100 or len(word.split()) != 1 or not project.agents:
         return False
     import difflib
 
-    names = [*project, *(paths[0].parent.name for paths in project.config_paths.values())]
+    names = [*project.agents, *(paths[0].parent.name for paths in project.agents.values())]
     return bool(difflib.get_close_matches(word.lower(), [n.lower() for n in names], cutoff=0.8))
 
 
 class _Driver:
     """Drives the runs of one agent for `run` and `resume`, and reports how each has ended."""
 
-    def __init__(self, cli: _Invocation, project: _Project, agent: str | None) -> None:
+    def __init__(self, cli: _Invocation, flags: _Settings) -> None:
         self.cli = cli
         self.terminal = _Terminal(cli.out, as_json=cli.args.json)
-        can_ask = sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()
+        can_ask = sys.stdin.isatty() and sys.stderr.isatty()
         approve = self.terminal.approve if can_ask else None
-        self.runner, self.settings = project.choose(agent, cli.open_journal, approve)
+        self.runner, settings = cli.agents(flags).choose(flags.agent, cli.open_journal, approve)
+        # A resume goes on with these limits, even if config.json has changed.
+        limits = cli.project.config(flags.agent).overridden_by(flags).said("limit")
+        self.settings = replace(settings, **limits)
         self.terminal.expect(self.runner)
         self.was_terminated = False
 
     def start(self, prompt: str, images: list[str], session: str | None, chat: bool = False) -> int:
-        task = _new_task(prompt, images=images, session=session, settings=self.settings)
+        task = _new_task(prompt, images=images, session=session, settings=self.settings.said())
         return self.drive(_new_id(), task, chat)
 
     def drive(self, run_id: str, task: _Task | None, chat: bool = False) -> int:
@@ -17319,6 +17816,7 @@ class _Driver:
         started = time.monotonic()
         wants_text = terminal.shows_text or terminal.as_json
         can_go_on = True
+        self.cli.open_journal().store.note_driven(run_id)
         with _Interrupt() as interrupt:
             try:
                 result = _run_task(self.runner, run_id, task, terminal, interrupt, wants_text)
@@ -17328,6 +17826,8 @@ class _Driver:
             finally:
                 terminal.rest()
                 self.was_terminated = interrupt.was_terminated
+        if interrupt.is_set():  # The terminal too forgets what was typed before Ctrl-C.
+            terminal.typed_ahead = ""
         if result.stop_reason != "completed":
             self._report_stop(result, offer_resume=can_go_on and (not chat or self.was_terminated))
         elif not (terminal.as_json or terminal.has_shown_reply):
@@ -17363,39 +17863,53 @@ class _Driver:
 
 
 @_command(
-    "run", "[AGENT] [PROMPT] [-]", ["--json", *_RUN_FLAGS, "--image", "--session", "--continue"]
+    "run",
+    "[AGENT] [PROMPT] [-]",
+    ["--json", *_RUN_FLAGS, "--image", "--session", "--continue", "--no-input"],
 )
 def _run_command(cli: _Invocation) -> int:
     """Do one task; or, without a prompt, talk. What is piped in is added to the prompt."""
-    agent, prompt = _agent_and_prompt(cli, takes_pipe=True)
-    if prompt is None and not (sys.stdin and sys.stdin.isatty()):
+    agent, words = _agent_and_words(cli)
+    if cli.args.no_input and cli.args.words[-1:] == ["-"]:
+        raise ConfigError("give either - or --no-input.")
+    session = cli.session()
+    flags = _flags_in_session(cli, session, agent) if session else replace(cli.flags, agent=agent)
+    started = time.monotonic()
+    try:
+        with _CancelScope(flags.timeout or cli.project.config(flags.agent).timeout):
+            prompt = _whole_prompt(cli, words, takes_pipe=not cli.args.no_input)
+    except _Stopped:
+        _say(f"timeout: the standard input had not ended when {_WHY_STOPPED['timeout']}", "red")
+        return _exit_code("timeout")
+    waited = time.monotonic() - started
+    if prompt is None and not sys.stdin.isatty():
         raise ConfigError(
             "give a prompt, or - to read it from the standard input. "
             "A conversation needs a terminal."
         )
     images = [_image_url(image) for image in cli.args.image or ()]
-    project = cli.project
-    session = cli.args.session
-    if cli.args.follows_up and session:
-        raise ConfigError("give either --continue or --session.")
-    if cli.args.follows_up:
-        session = cli.existing_journal().store.find("last")
-    if session:
-        store = cli.open_journal().store
-        session, run_id = store.session_named(session)
-        settings = store.task(run_id).settings if run_id else None
-        if run_id and settings and agent in (None, settings["agent"]):
-            agent = settings["agent"]
-            # What was allowed or demanded for that task does not carry over to the next.
-            for_that_task = ("yes", "allow", "allow_hosts", "until", "schema", *_LIMITS)
-            fresh = {name: getattr(_Options(), name) for name in for_that_task}
-            project, _ = _project_of_run(cli, run_id, {**settings["options"], **fresh})
-        if not store.runs_of(session):
-            _say(f"Starting the new session {session}.", "dim")
-    driver = _Driver(cli, project, agent)
+    driver = _Driver(cli, flags)
     if prompt is None:
         return _Chat(cli, driver, session).talk(images)
+    if driver.runner.timeout:
+        driver.runner.timeout -= waited
     return driver.start(prompt, images, session)
+
+
+def _flags_in_session(cli: _Invocation, session: str, agent: str | None) -> _Settings:
+    """The settings for a conversation's next message: those that it keeps, under the flags."""
+    store = cli.open_journal().store
+    if task := store.latest_task(session):
+        kept = _Settings(**task.settings or {}).for_follow_up(agent)
+        return cli.continuing(kept, cli.move_of(task))
+    if not store.runs_of(session):
+        _say(f"Starting the new session {session}.", "dim")
+    elif not (cli.flags.base_url or cli.flags.echo):
+        raise ConfigError(
+            f"a program began the conversation {session}, so its server is not known. "
+            "Name one with --base-url."
+        )
+    return replace(cli.flags, agent=agent)
 
 
 class _Chat:
@@ -17413,7 +17927,7 @@ class _Chat:
         with suppress(ImportError):
             import readline  # Importing it gives `input` line editing.
 
-            if "libedit" not in (readline.__doc__ or ""):
+            if sys.platform != "win32" and "libedit" not in (readline.__doc__ or ""):
                 readline.parse_and_bind("set enable-bracketed-paste on")
         _say(f"Session {self.session}. /help lists the commands; Ctrl-D leaves.", "dim")
         while not self.driver.was_terminated:
@@ -17437,10 +17951,17 @@ class _Chat:
 
     def _read_message(self) -> str:
         """A line, with those that were pasted together with it, or that a backslash continues."""
+        terminal = self.driver.terminal
+        typed, _, terminal.typed_ahead = terminal.typed_ahead.rpartition("\n")
+        if typed.strip():
+            _say(f"> {typed}")
+            return typed.strip("\n").rstrip()
         lines: list[str] = []
         with redirect_stdout(self.cli.original_stdout):  # Only there does `input` edit lines.
             while True:
-                line = input(". " if lines else "> ")
+                begun = terminal.typed_ahead
+                terminal.typed_ahead = ""
+                line = begun + input(". " if lines else f"> {_printable(begun)}")
                 is_pasted = not _IS_WINDOWS and _is_readable(sys.stdin, 0.02)
                 is_continued = line.endswith("\\") and not is_pasted
                 lines.append(line.removesuffix("\\") if is_continued else line)
@@ -17476,7 +17997,9 @@ class _Chat:
             report = {path: outcome for path, outcome in report.items() if outcome != "as it was"}
             if report:
                 _print_undone(report, sys.stderr)
-                paths = [str(path) for path, outcome in report.items() if "left" not in outcome]
+                paths = [
+                    str(path) for path, outcome in report.items() if "left alone" not in outcome
+                ]
                 if paths:
                     self.news += f"\n\n[I have undone your last changes to {', '.join(paths)}.]"
                 return
@@ -17512,13 +18035,12 @@ def _batch_command(cli: _Invocation) -> int:
     agent = args.words[0] if len(args.words) == 2 else None
     template = _Template(args.template or "{prompt}")
     records, total = _batch_records(cli, args.words[-1], template)
-    project = cli.project
+    flags = cli.flags
     if not (agent or args.root):  # Records are other people's text, and could tell it to write.
         if args.allow or args.yes:
             _say("This batch has no tools. To give it the built-in ones, add --root DIR.", "yellow")
-        without = list(_BUILT_IN_GROUPS)
-        project = cli.stack.enter_context(_Project(replace(project.options, without=without)))
-    runner, settings = project.choose(agent, cli.open_journal)
+        flags = replace(flags, without=list(_BUILT_IN_GROUPS))
+    runner, settings = cli.agents(flags).choose(agent, cli.open_journal)
     name = args.resume or _new_id()[:8]
     if args.resume:
         _check_same_batch(cli, runner, settings)
@@ -17587,31 +18109,26 @@ def _check_same_batch(cli: _Invocation, runner: AgentRunner[Any], settings: _Set
 @_command("resume", "RUN", ["--json", *_RUN_FLAGS, "--approve", "--no"])
 def _resume_command(cli: _Invocation) -> int:
     """Go on with a run. It keeps its agent, model and limits, unless flags change them."""
-    store = cli.existing_journal().store
-    run_id = store.find(cli.args.run)
-    stored = store.task(run_id).settings
-    if not stored:
-        raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
     if cli.args.no and (cli.args.yes or cli.args.approve):
         raise ConfigError("give either --approve (or --yes) or --no.")
-    project, relocation = _project_of_run(cli, run_id, stored["options"])
-    driver = _Driver(cli, project, stored["agent"])
-    driver.settings["options"]["yes"] = stored["options"]["yes"]  # A yes now is none next time.
-    store.take_up(run_id, driver.settings, relocation)
+    run_id = cli.find_run(cli.args.run)
+    if cli.args.approve and _is_last(cli.args.run):
+        raise ConfigError(
+            "--approve needs the id of the run whose call you have seen, since another may have "
+            f"come after it. The last run is {run_id}; `show {run_id}` has its call."
+        )
+    store = cli.open_journal().store
+    task = store.task(run_id)
+    if not task.settings:
+        raise ConfigError(f"run {run_id} was started by a program. Use its runner's resume().")
+    stored = _Settings(**task.settings)
+    move = cli.move_of(task)
+    driver = _Driver(cli, cli.continuing(stored, move))
+    kept = replace(driver.settings, yes=stored.yes)  # A yes now is none next time.
+    store.take_up(run_id, move, kept.said())
     if cli.args.approve or cli.args.no:
         store.decide(run_id, approved=cli.args.approve)
     return driver.drive(run_id, None)
-
-
-def _project_of_run(cli: _Invocation, run_id: str, stored: _Json) -> tuple[_Project, _Relocation]:
-    """The project under a run's stored options, with the flags that are given now on top."""
-    relocation = _relocation_of(run_id, stored, cli.project.path, bool(cli.args.project))
-    options = _relocated_options(stored, relocation, cli.given)
-    chooses_server = options.base_url != (cli.args.base_url or os.environ.get("OPENAI_BASE_URL"))
-    chooses_more = any(stored[name] for name in ("yes", "allow", "allow_hosts", "params"))
-    if (chooses_server or chooses_more) and not os.environ.get("PROMETHEUS_STATE"):
-        _check_state_is_ours(cli.project.path / _STATE, obeys_runs=True)
-    return cli.stack.enter_context(_Project(options)), relocation
 
 
 # -- Commands that look back
@@ -17649,7 +18166,6 @@ def _runs_command(cli: _Invocation) -> int:
 def _prune(cli: _Invocation) -> int:
     if cli.args.agent or cli.args.status or cli.args.since:
         raise ConfigError("--prune goes by age alone. Leave out --agent, --status and --since.")
-    _use_spare_if_full(_state_folder(cli.project.path) / "journal.db")
     deleted = 0
     with suppress(_NoJournal):
         deleted = cli.existing_journal().prune(cli.args.prune)
@@ -17684,9 +18200,9 @@ def _print_table(header: list[str], rows: list[list[str]], out: IO[str]) -> None
 @_command("show", "RUN", ["--json"])
 def _show_command(cli: _Invocation) -> int:
     """Print a run's transcript, or with --json its events."""
-    journal = cli.existing_journal()
-    run = journal.run(cli.args.run)
-    events = journal.events(cli.args.run)
+    run_id = cli.find_run(cli.args.run)
+    run = cli.open_journal().run(run_id)
+    events = cli.open_journal().events(run_id)
     if cli.args.json:
         cli.out.writelines(json.dumps(event) + "\n" for event in events)
         return 0
@@ -17705,13 +18221,10 @@ def _show_command(cli: _Invocation) -> int:
 @_command("undo", "RUN")
 def _undo_command(cli: _Invocation) -> int:
     """Put back what a run's file tools changed, but for files that have changed since."""
-    store = cli.existing_journal().store
-    run_id = store.find(cli.args.run)
-    relocation = None
-    if settings := store.task(run_id).settings:
-        is_named = bool(cli.args.project)
-        relocation = _relocation_of(run_id, settings["options"], cli.project.path, is_named)
-    report = store.undo(run_id, relocation)
+    run_id = cli.find_run(cli.args.run)
+    store = cli.open_journal().store
+    task = store.task(run_id)
+    report = store.undo(run_id, cli.move_of(task) if task.settings else None)
     if not report:
         _say("This run changed no file with the file tools.")
     _print_undone(report, cli.out)
@@ -17729,13 +18242,15 @@ def _print_undone(report: Mapping[Path, str], out: IO[str]) -> None:
 @_command("serve", flags=[*_RUN_FLAGS, *_SERVER_FLAGS, "--open-jobs", "--stdio"])
 def _serve_command(cli: _Invocation) -> int:
     """Serve the agents over HTTP: as jobs, OpenAI models and MCP tools, and on a page."""
-    if not cli.project:
+    if not cli.project.agents:
         folder = cli.project.agents_dir
         raise ConfigError(f"{folder} has no agents to serve. Make one with `init NAME`.")
-    _require_a_model(cli.project)
+    _require_a_model(cli)
     _raise_file_limit()
     _tune_for_many_threads()
-    jobs = _Jobs(cli.project, cli.open_journal(), cli.args.workers)
+    journal = cli.open_journal()
+    agents = cli.stack.enter_context(_ServedAgents(cli.project, cli.flags, journal))
+    jobs = _Jobs(agents, journal, cli.args.workers)
     with _Interrupt() as interrupt:
         cli.stack.callback(jobs.stop)
         thread = _start_stdio(cli, jobs) if cli.args.stdio else _start_http(cli, jobs)
@@ -17780,9 +18295,9 @@ def _start_http(cli: _Invocation, jobs: _Jobs) -> threading.Thread:
     elif not sys.stderr.isatty():  # The token stays out of logs.
         token = f"$(cat {shlex.quote(str(cli.state / 'token'))})"
         link = f"{url}/ asks for the token in {cli.state / 'token'}"
-    agent = quote(next(iter(cli.project)), safe="")
+    agent = quote(next(iter(cli.project.agents)), safe="")
     _say(
-        f"Serving {_count(len(cli.project), 'agent')} at {url}\n"
+        f"Serving {_count(len(cli.project.agents), 'agent')} at {url}\n"
         f"  {link}\n"
         f'  curl {url}/{agent}/run -H "Authorization: Bearer {token}" '
         """-H "Content-Type: application/json" -d '{"prompt": "Hello", "wait": true}'"""
@@ -17810,14 +18325,19 @@ def _server_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _require_a_model(project: _Project) -> None:
+def _default_model(cli: _Invocation) -> Any:
+    """The model of an agent that names none of its own."""
+    return _AgentModels(cli.project, cli.flags).of(_Settings(), is_chosen=False)
+
+
+def _require_a_model(cli: _Invocation) -> None:
     """Refuse to serve if no agent could reach a model."""
-    for name in project:
+    for name in cli.project.agents:
         with suppress(ConfigError):
-            config = project.config(name)
+            config = cli.project.config(name)
             if config.base_url or config.api_key_env:
                 return
-    model = project.default_model()
+    model = _default_model(cli)
     if isinstance(model, OpenAIModel):
         model.check_setup()
 
@@ -17827,12 +18347,13 @@ def _submit_command(cli: _Invocation) -> int:
     """Send a job to the server, which is started if need be."""
     agent = prompt = None
     if len(cli.args.words) in (2, 3):
-        agent, prompt = _agent_and_prompt(cli, takes_pipe=False)
+        agent, words = _agent_and_words(cli)
+        prompt = _whole_prompt(cli, words, takes_pipe=False)
     if not (agent and prompt and cli.args.port):
         raise ConfigError("give an agent and a prompt, and no --port 0: submit AGENT PROMPT.")
     url = f"{_server_url(cli.args.host, cli.args.port)}/{quote(agent, safe='')}/run"
-    expected = {name: value for name, value in cli.given.items() if name != "project"}
-    request = {"prompt": prompt, "session": cli.args.session, "expect": expected}
+    expected = replace(cli.flags, key_digest=None).said()
+    request = {"prompt": prompt, "session": cli.session(), "expect": expected}
     flags = []
     for group in _grouped(cli.argv[1:]):
         if group[0].partition("=")[0] in ("--project", *_RUN_FLAGS, *_SERVER_FLAGS):
@@ -17866,7 +18387,7 @@ def _post_to_server(cli: _Invocation, url: str, body: _Json, flags: list[str]) -
         with suppress(ConnectionRefusedError), request as response:
             return response.status, _json_or_text(_read_body(response))
         if server is None:
-            _require_a_model(cli.project)
+            _require_a_model(cli)
             with cli.open_log("server.log") as log:
                 argv = [sys.executable, __file__, "serve", *flags]
                 server = subprocess.Popen(
@@ -17890,7 +18411,7 @@ def _init_command(cli: _Invocation) -> int:
             f"{name!r} can't name an agent. "
             "Use letters, digits, _ and -, and no built-in tool's name."
         )
-    if folder.exists() or name in cli.project:
+    if folder.exists() or name in cli.project.agents:
         raise ConfigError(f"the agent {name} exists already. Choose another name.")
     config = {
         "name": name,
@@ -17910,6 +18431,7 @@ def _init_command(cli: _Invocation) -> int:
 def _check_command(cli: _Invocation) -> int:
     """Test the agent folders, the MCP servers and the models."""
     project = cli.project
+    agents = cli.agents(cli.flags)
     models: dict[object, tuple[Any, bool]] = {}  # each with whether any agent gives it tools
     codes = [0]
 
@@ -17921,7 +18443,7 @@ def _check_command(cli: _Invocation) -> int:
             _say(f"FAIL  {subject}: {error}", "red", cli.out)
 
     def test_agent(name: str) -> str:
-        runner = project[name]
+        runner = agents[name]
         key = (runner.model.name, getattr(runner.model, "base_url", None))
         if runner.prepared.has_tools or key not in models:
             models[key] = (runner.model, runner.prepared.has_tools)
@@ -17931,10 +18453,10 @@ def _check_command(cli: _Invocation) -> int:
     def test_server(name: str) -> str:
         return _tool_names(cli.stack.enter_context(ToolRegistry(project.servers.get(name))))
 
-    if not project:
+    if not agents:
         note = f"{project.agents_dir} has no agents. Make one with `init NAME`."
         _say(f"note  {note}", "yellow", cli.out)
-    for name in (*project, *project.unfinished):
+    for name in (*agents, *project.unfinished):
         report(f"agent {name}", test_agent, name)
     for name in project.servers.names():
         report(f"server {name}", test_server, name)
@@ -17942,8 +18464,8 @@ def _check_command(cli: _Invocation) -> int:
         codes.append(2)
         _say(f"FAIL  {failure}", "red", cli.out)
     report("sandbox", _describe_sandbox)
-    has_built_ins = set(project.options.without) != set(_BUILT_IN_GROUPS)
-    for model, needs_tools in models.values() or [(project.default_model(), has_built_ins)]:
+    has_built_ins = set(cli.flags.without) != set(_BUILT_IN_GROUPS)
+    for model, needs_tools in models.values() or [(_default_model(cli), has_built_ins)]:
         report(f"model {model.name}", _test_model, model, needs_tools)
     return max(codes)
 
@@ -18085,6 +18607,9 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The command line. Returns the exit code."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed, as by `>&-`.
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
     try:
         code = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
@@ -18097,7 +18622,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             # The reader has gone. This keeps Python from complaining at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        _say(f"error: {_secrets.mask(str(error))}", "red")
+        with suppress(OSError):  # The standard error may be what has failed.
+            _say(f"error: {_secrets.mask(str(error))}", "red")
         return 2 if isinstance(error, ConfigError) else 1
 
 

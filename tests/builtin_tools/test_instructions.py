@@ -58,7 +58,7 @@ def test_a_folder_agent_is_told_only_if_it_opts_in(prompt):
     write_agent("Plain", tools=["filesystem"])
     write_agent("Told", agents_md=True, skills=True)
 
-    assert prompt("Plain") == "Be brief."
+    assert re.fullmatch(r"Be brief\.\n\nWorkspace: .*work\nDate: .*\nSystem: \w+", prompt("Plain"))
     assert re.search(r"(?s)rule-top.*ship: Ships it\.", prompt("Told"))
 
 

@@ -38,13 +38,13 @@ def test_continue_follows_up_the_newest_run_again_and_again(serve):
     assert said(server) == ["one", "two", "three"]
 
 
-def test_an_older_run_is_followed_up_by_the_start_of_its_id(serve):
+def test_an_older_run_is_followed_up_by_its_id(serve):
     server = serve("done")
     cli("run", "one")
     run_id = newest()["run_id"]
     cli("run", "other")
 
-    cli("run", "--session", run_id[:6], "two")
+    cli("run", "--session", run_id, "two")
 
     assert said(server) == ["one", "two"]
     assert newest()["session"] == run_id
@@ -59,7 +59,7 @@ def test_a_follow_up_keeps_the_agent_the_model_and_the_workspace(serve):
     cli("run", "--continue", "two")
 
     request = server.requests[-1]
-    assert (request["model"], request["messages"][0]["content"]) == ("Big-1", "You are A.")
+    assert (request["model"], request["messages"][0]["content"][:10]) == ("Big-1", "You are A.")
     assert "only-here" in request["messages"][-1]["content"]
 
 

@@ -1,6 +1,6 @@
 """Print the SQL of a journal that has a bit of everything: `python tests/data/write_journal.py PROMETHEUS_PY`.
 
-Use it once for each new format. The files that it has made are what released versions wrote, and are never made again.
+Use it for each new format. Once a version is released, the file of its format is never made again.
 """
 
 import contextlib

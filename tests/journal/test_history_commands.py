@@ -140,6 +140,7 @@ def test_prune_deletes_old_runs_and_all_trace_of_them(old_runs):
 
 
 def test_prune_keeps_all_of_a_session_that_is_still_in_use(old_runs):
+    write_agent("Scribe")
     echo("a recent one", "--session", "diary")
 
     cli("runs", "--prune", 30)
@@ -210,7 +211,8 @@ def test_resumed_run_has_its_session_as_it_was(serve):
 def test_session_tells_the_model_that_a_killed_calls_outcome_is_unknown(old_runs, serve):
     server = serve("done")
 
-    cli("run", "Carry on.", "--session", "edits")
+    write_agent("Scribe")
+    cli("run", "Carry on.", "--session", "edits", "--base-url", server.url)
 
     assert "unknown" in said(server.requests[0])[-2]
 

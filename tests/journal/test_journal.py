@@ -263,7 +263,7 @@ def test_version_1_journal_opens_shows_resumes_and_continues(serve):
     assert cli("resume", "c3", "--yes", *here).returncode == 0
     assert Path(".github/ci.yml").read_text() == "on: push"
 
-    assert cli("run", "Scribe", "And then?", "--session", "diary").returncode == 0
+    assert cli("run", "Scribe", "And then?", "--session", "diary", *here).returncode == 0
     assert server.requests[-1]["messages"][1]["content"] == "Write the notes."
 
 
@@ -420,7 +420,7 @@ def test_session_goes_on_past_an_event_of_an_unknown_type(serve):
     install(journal_v1())
     add_unknown_event("a1a1a1a1a1a1")
 
-    done = cli("run", "Scribe", "And then?", "--session", "diary")
+    done = cli("run", "Scribe", "And then?", "--session", "diary", "--base-url", server.url)
 
     assert done.returncode == 0, done.stderr
     assert server.requests[0]["messages"][1]["content"] == "Write the notes."

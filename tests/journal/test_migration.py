@@ -1,7 +1,6 @@
 """Journals of each format, as their versions wrote them, keep all their uses."""
 
 import contextlib
-import fcntl
 import sqlite3
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from support.served_project import Project
 from support.stored_journals import install_busy_journal
 from support.troubles import prompt_of, rows
 
-FORMATS = [1, 2]
+FORMATS = [1, 2, 3]
 UNENDED = {"Launch it.": "needs_approval", "Cut off": "interrupted", "Queued": "queued", "Wednesday": "queued"}
 
 
@@ -84,7 +83,7 @@ def test_a_server_finishes_the_accepted_work(version, tmp_path):
         ended = {prompt: server.ended(run["run_id"])["status"] for prompt, run in runs().items()}
 
         assert [ended[prompt] for prompt in UNENDED] == ["completed"] * 4
-        assert ended["During an outage"] == {1: "failed", 2: "completed"}[version]
+        assert ended["During an outage"] == ("failed" if version == 1 else "completed")
         assert ended["Lost chat"] == "cancelled"
         assert project.notes() == ["approved"]
         assert [each["content"] for each in project.asked("Wednesday")[0][1::2]] == ["Monday", "Tuesday", "Wednesday"]
@@ -99,14 +98,19 @@ def test_the_pinned_journal_has_the_tables_of_a_new_one(tmp_path):
     assert dump("new.db") == [line for line in dump(pinned) if line[:6] != "INSERT"]
 
 
-def test_a_journal_that_the_older_version_is_using_is_refused_untouched(tmp_path):
-    path = install_busy_journal(1, tmp_path)
+def test_a_journal_that_an_older_version_has_open_is_refused_untouched(tmp_path):
+    path = install_busy_journal(2, tmp_path)
     before = dump(path)
-    Path(f"{path}-locks").mkdir()
-    with Path(f"{path}-locks", "a-run").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.closing(sqlite3.connect(path)) as older:
+        older.execute("SELECT count(*) FROM runs")
 
         with pytest.raises(JournalError, match="older Prometheus"):
             Journal(path)
 
     assert dump(path) == before
+    with Journal(path) as first, Journal(path) as second:
+        assert list(first.runs()) == list(second.runs())
+
+
+def test_the_last_run_is_the_command_lines_and_not_a_batchs_or_a_servers(path):
+    assert runs()["Edit the notes."]["run_id"] in cli("show", "last").stdout

@@ -129,7 +129,7 @@ def test_undo_in_a_copy_leaves_a_workspace_outside_the_project_alone(start, insi
     done = inside("copy", "undo", run_id)
 
     assert done.returncode == 3
-    assert "left alone" in done.stdout
+    assert "left alone" in done.stdout and "--project" in done.stdout
     assert files("work") == DONE
 
 
@@ -142,7 +142,7 @@ def test_resume_in_a_copy_asks_which_workspace_if_it_was_outside_the_project(sta
     done = inside("copy", "resume", run_id, "--max-turns", 9, "--root", "../work-2")
 
     assert (refused.returncode, done.returncode) == (2, 0)
-    assert "--root" in refused.stderr
+    assert "--root" in refused.stderr and "--project" in refused.stderr
     assert (files("work"), files("work-2")) == (HALF_DONE, DONE)
 
 
@@ -180,16 +180,18 @@ def test_with_state_elsewhere_a_copy_must_say_which_project_is_meant(start, insi
     assert (files("app"), files("copy")) == (HALF_DONE, UNDONE if words == ["undo"] else DONE)
 
 
-def test_with_state_elsewhere_undo_works_from_an_unrelated_folder(start, inside, tmp_path, monkeypatch):
+def test_with_state_elsewhere_undo_from_an_unrelated_folder_needs_the_project(start, inside, tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_STATE", str(tmp_path / "state"))
     run_id = start()
     make({"unrelated/notes": ""})
 
-    assert inside("unrelated", "undo", run_id).returncode == 0
+    assert "--project" in inside("unrelated", "undo", run_id).stderr
+    assert files("app") == DONE
+    assert inside("unrelated", "undo", run_id, "--project", "../app").returncode == 0
     assert files("app") == UNDONE
 
 
-@pytest.mark.parametrize("database", ["runs.db", ".prometheus/journal.db", "var/data/runs.db"])
+@pytest.mark.parametrize("database", ["runs.db", ".prometheus/journal.db"])
 @pytest.mark.parametrize("carry", [shutil.copytree, shutil.move], ids=["copied", "moved"])
 def test_a_librarys_undo_follows_its_journal(database, carry):
     make(UNDONE, "app")

@@ -81,15 +81,15 @@ def test_run_keeps_its_agent_model_workspace_and_limits(serve, monkeypatch):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "model": "second", "max_turns": 9}))
     (folder / "prompt.md").write_text("The second prompt.")
-    second = serve("from the wrong server")
+    monkeypatch.delenv("OPENAI_BASE_URL")
     monkeypatch.setenv("OPENAI_MODEL", "third")
 
     done = cli("resume", newest()["run_id"])
 
     last = first.requests[-1]
-    assert (done.returncode, newest()["turns"], second.requests) == (3, 2, [])
+    assert (done.returncode, newest()["turns"]) == (3, 2)
     assert (last["model"], last["seed"], last["tools"]) == ("first", 7, first.requests[0]["tools"])
-    assert last["messages"][0]["content"] == "The first prompt."
+    assert last["messages"][0]["content"].startswith("The first prompt.")
     assert last["messages"][-1]["content"] == "marker/"
 
 

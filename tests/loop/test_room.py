@@ -233,7 +233,7 @@ def test_a_session_remembers_its_window_but_not_for_another_model(serve, cuts):
     assert sum(length(request) > 5000 for request in server.requests) <= 3
     assert len(re.findall(r"Question \d+", str(server.requests[-1]))) == 14
     large = serve("done")
-    cli("run", "Clerk", "And?", "--session", "talk", "--model-name", "large")
+    cli("run", "Clerk", "And?", "--session", "talk", "--model-name", "large", "--base-url", large.url)
     assert len(large.requests[0]["messages"]) == 30
 
 

@@ -186,7 +186,7 @@ def test_a_prompt_that_failed_is_remembered_unless_it_was_at_fault(serve, status
     assert cli("run", "Count the goats.", "--session", "talk").returncode == 1
     server = serve("done")
 
-    cli("run", "Try again.", "--session", "talk")
+    cli("run", "Try again.", "--session", "talk", "--base-url", server.url)
 
     assert ("Count the goats." in str(server.requests[0])) == is_kept
 

@@ -77,11 +77,12 @@ def test_a_job_behind_a_held_one_is_held_without_being_tried_and_shows_the_reaso
 def test_health_names_the_held_agent_and_stays_200(server):
     server.wait("Down", "Hello")
 
-    health = server.get("/health", Authorization=None)
+    health = server.get("/health")
 
     assert (health.status, health.json["status"]) == (200, "waiting")
     assert "Back soon" in health.json["held"]["Down"]
     assert "Plain" not in health.json["held"]
+    assert server.get("/health", Authorization=None).json == {"status": "waiting", "held": len(health.json["held"])}
 
 
 def test_other_agents_on_the_same_server_go_on(server):

@@ -257,7 +257,8 @@ def test_stdio_names_a_way_to_approve_that_works_without_http(server, stdio, scr
     text = stdio.exchange(call("Worker", prompt))[0]["result"]["content"][0]["text"]
 
     run_id = server.run_of(prompt)["run_id"]
-    assert cli("resume", run_id, "--yes", "--project", server.project.path).stdout == "done\n"
+    where = ["--project", server.project.path, "--base-url", server.project.model.url]
+    assert cli("resume", run_id, "--yes", *where).stdout == "done\n"
     assert f"resume {run_id}" in text
 
 

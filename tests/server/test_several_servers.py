@@ -38,7 +38,8 @@ def occupy(server):
 
 
 def command(server, *words):
-    return cli(*words, "--project", server.project.path)
+    flags = ["--base-url", server.project.model.url] if words[0] == "resume" else []
+    return cli(*words, "--project", server.project.path, *flags)
 
 
 def test_a_new_server_takes_nothing_from_a_live_one(pair):

@@ -104,6 +104,9 @@ class Mock:
         if self.coming:
             self.tool_grow(send, [self.coming.pop()])
         entries = [{"name": each, "inputSchema": {"type": "object"}} if type(each) is str else each for each in names]
+        for entry in entries:
+            if isinstance(entry, dict) and entry.get("name") in ("meet", "hang"):  # These are called in parallel.
+                entry["annotations"] = {"readOnlyHint": True}
         return {"result": {"tools": entries, "nextCursor": following}}
 
     def on_tools_call(self, params, send):
