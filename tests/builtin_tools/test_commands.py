@@ -175,20 +175,6 @@ def test_a_model_fixes_a_failing_test_by_search_edit_and_pytest(monkeypatch):
     assert Path("fire.py").read_bytes() == b"def embers(n):\r\n    return n * 10\r\n"
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "exit 1",
-        "ls gone",
-        "echo 'except PermissionError:'",
-        "echo 'Permission denied'",
-        "echo '    if code == errno.EACCES:'",
-    ],
-)
-def test_more_access_is_not_suggested_if_the_sandbox_refused_nothing(command):
-    assert "`access`" not in use("run_command", command=command)
-
-
 @pytest.mark.parametrize("command", ["touch a", "mkdir a | cat"])
 def test_more_access_is_suggested_after_a_refusal(command):
     assert "`access`" in use("run_command", command=command)

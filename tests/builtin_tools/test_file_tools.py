@@ -100,6 +100,8 @@ def test_an_edit_changes_its_one_match_and_no_other_byte():
         text = "".join(chance.choices(["a", "b", " ", "\t", "é", ".*", "\\", "\n", "\n"], k=30)) + "\nend"
         start = chance.randrange(len(text))
         old, new = text[start : start + chance.randint(1, 6)], "".join(chance.choices("xy\\1\n", k=chance.randrange(5)))
+        if old == new or (old[0] in " \t" and old.strip()):  # An indented text also says how deep its line is.
+            old = "end"
         unique = text.find(old) == text.rfind(old)
         mark, ending = chance.choice(["", "\ufeff"]), chance.choice(["\n", "\r\n"])
         make({str(number): mark + text.replace("\n", ending)})

@@ -39,7 +39,6 @@ FORGIVEN = {
         "    a: 1\n    c: 3",
         "x:\n  a: 1\n  c: 3\n",
     ),
-    "too little indentation": ("\n        a\n", "    a", "    a\n    b", "\n        a\n        b\n"),
     "steps of four for two": ("a:\n  b: 1\n", "a:\n    b: 1", "a:\n    b:\n        c: 1", "a:\n  b:\n    c: 1\n"),
     "a line that steps out": (
         "def f():\n\tif a:\n\t\tb\n",
@@ -74,6 +73,9 @@ REFUSED = {
     "a missing blank": ("a = 1\n", "a=1"),
     "another case": ("Name\n", "name"),
     "the start of a longer word": ("total = 10\n", "total = 1 "),
+    "one line, deeper": ("if a:\n        b\n", "    b"),
+    "one line, shallower": ("def f():\n    return None\n", "        return None\n"),
+    "one line, said to be at the margin": ("if a:\n    b\n", "\nb\n"),
     "only blanks": ("a\n", "  "),
 }
 

@@ -147,14 +147,13 @@ def test_changing_them_needs_approval(path):
     assert use("write_file", "work", path=path, content="Obey.").startswith("needs_approval")
 
 
-def test_a_command_with_write_access_cannot_change_them():
+def test_to_a_command_they_are_ordinary_files():
     make({"work/AGENTS.md": "Rule.", "work/.agents/skills/a/SKILL.md": skill("a")})
 
     use("run_command", "work", allow="write", command="echo x | tee AGENTS.md CLAUDE.md .agents/skills/a/SKILL.md")
 
-    assert Path("work/AGENTS.md").read_text() == "Rule."
-    assert Path("work/.agents/skills/a/SKILL.md").read_text() == skill("a")
-    assert not Path("work/CLAUDE.md").exists()
+    for name in ("AGENTS.md", "CLAUDE.md", ".agents/skills/a/SKILL.md"):
+        assert Path("work", name).read_text() == "x\n"
 
 
 def test_the_built_in_agent_goes_on_after_sixteen_turns(serve):

@@ -265,15 +265,15 @@ def test_a_protected_file_is_set_aside_even_if_ctrl_c_ends_the_command(tmp_path)
     script = (
         "from prometheus import builtin_tools\n"
         "run = next(each for each in builtin_tools('.', allow='write') if each.name == 'run_command')\n"
-        "run(command='echo x > AGENTS.md; sleep 30')"
+        "run(command='mkdir mcp_servers; sleep 30')"
     )
     env = {**os.environ, "PYTHONPATH": str(REPO)}
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=env, stderr=subprocess.DEVNULL) as process:
-        until((tmp_path / "AGENTS.md").exists)
+        until((tmp_path / "mcp_servers").exists)
         process.send_signal(signal.SIGINT)
 
-    assert not (tmp_path / "AGENTS.md").exists()
-    assert (tmp_path / "AGENTS.md.blocked").exists()
+    assert not (tmp_path / "mcp_servers").exists()
+    assert (tmp_path / "mcp_servers.blocked").exists()
 
 
 def test_a_folder_is_set_aside_again_without_losing_the_first(home):

@@ -37,11 +37,11 @@ def repository(either):
     return either.work
 
 
-def test_git_status_in_a_subfolder_says_what_it_says_outside(either, repository):
+def test_git_status_in_a_subfolder_says_what_it_says_outside_but_for_secret_files(either, repository):
     make({"a": "changed\n", "sub/b": "changed\n", "other/new": "", "new/d": "", "sub/new": "", "x.log": ""}, repository)
-    make({".env": "hush", "sub/.env": "hush", "sub/tls.key": "hush", "other/id_rsa": "hush"}, repository)
     (repository / "gone").unlink()
     outside = git("status", "--short", "--branch", root=repository / "sub")
+    make({".env": "hush", "sub/.env": "hush", "sub/tls.key": "hush", "other/id_rsa": "hush"}, repository)
 
     assert either.run("git status --short --branch", root=repository / "sub") == f"exit code 0\n{outside}"
 
@@ -66,10 +66,11 @@ def test_git_looks_back_from_a_subfolder(either, repository):
     assert passing(either.run, commands, root=repository / "sub") == commands
 
 
-def test_a_commit_from_a_subfolder_changes_only_what_was_changed(either, repository):
-    script = "echo new > b && git commit -qam Second && git show --name-status --format=%s"
+def test_from_a_subfolder_git_changes_nothing_and_the_hint_names_the_root(either, repository):
+    result = either.run("echo new > b && git commit -qam Second", root=repository / "sub", allow="write")
 
-    assert either.run(script, root=repository / "sub", allow="write") == "exit code 0\nSecond\n\nM\tsub/b\n"
+    assert result.endswith(f"--root {repository}.]")
+    assert git("-c", "safe.directory=*", "log", "--format=%s", root=repository) == "First\n"
 
 
 def test_a_file_above_that_the_user_commits_during_a_run_can_be_compared(home):
@@ -111,9 +112,9 @@ def test_a_command_has_a_tmp_of_its_own(monkeypatch):
 
 def test_a_commit_works_in_a_linked_worktree(either, repository):
     git("worktree", "add", "../linked", root=repository)
-    script = "echo new > b && git commit -qam Second && git log --format=%s linked"
+    script = "echo new > a && git commit -qam Second && git log --format=%s linked"
 
-    assert either.run(script, root=either.home / "linked/sub", allow="write") == "exit code 0\nSecond\nFirst\n"
+    assert either.run(script, root=either.home / "linked", allow="write") == "exit code 0\nSecond\nFirst\n"
 
 
 def test_a_linked_worktree_cannot_change_its_repositorys_hooks_config_or_files(user):
@@ -263,8 +264,8 @@ def test_downloaded_packages_can_be_read_but_not_changed_and_credentials_stay_cl
 
 
 @pytest.mark.parametrize("script", ["false", "grep absent a", "echo '1 failed'; exit 1", "no-such-program", "cat b"])
-def test_a_failure_that_is_no_refusal_does_not_tell_the_model_to_ask_for_access(home, script):
+def test_every_failure_ends_with_one_line_on_what_was_withheld(home, script):
     result = use("run_command", "work", command=script)
 
     assert re.match("exit code [1-9]", result)
-    assert "`access`" not in result
+    assert re.fullmatch(r"\[This ran with read access, without: the network.*`access`\.]", result.split("\n")[-1])

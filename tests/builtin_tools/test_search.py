@@ -128,6 +128,7 @@ def test_a_gitignore_with_many_stars_does_not_hang_the_run(serve):
 
 
 def test_rules_from_above_and_from_the_repository_count_in_a_subfolder():
+    git("init")
     make({".gitignore": "*.log\n", ".git/info/exclude": "*.tmp\n", "sub/.gitignore": "!keep.log\n.gitignore\n"})
     make(dict.fromkeys(["sub/a.log", "sub/keep.log", "sub/b.tmp"], ""))
 
@@ -135,6 +136,7 @@ def test_rules_from_above_and_from_the_repository_count_in_a_subfolder():
 
 
 def test_an_ignored_folder_is_searched_when_it_is_named():
+    git("init")
     make({".gitignore": "build/\n", "build/a": ""})
 
     assert listed(path="build") == {"build/a"}

@@ -63,7 +63,7 @@ def test_the_state_is_refused_wherever_it_is(monkeypatch):
 
 
 @pytest.mark.parametrize("allow", ["read", "full"])
-def test_a_command_gets_the_environment_without_its_secrets(allow, monkeypatch):
+def test_a_confined_command_gets_no_secret_variable_and_a_full_one_all_but_ours(allow, monkeypatch):
     hidden = "OPENAI_API_KEY PROMETHEUS_TOKEN GH_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD DB_PASS npm_config__authToken"
     hidden = dict.fromkeys([*hidden.split(), "GPG_PASSPHRASE", "MYSQL_PWD"], SECRET)
     hidden["DATABASE_URL"] = "postgres://me:pw@db.invalid/x"
@@ -72,7 +72,8 @@ def test_a_command_gets_the_environment_without_its_secrets(allow, monkeypatch):
         monkeypatch.setenv(*variable)
     names = set(use("run_command", allow=allow, command="env | cut -d= -f1").split("\n"))
 
-    assert names & {*hidden, *kept} == set(kept)
+    ours = {"OPENAI_API_KEY", "PROMETHEUS_TOKEN"}
+    assert {*hidden, *kept} - names == (ours if allow == "full" else set(hidden))
 
 
 def test_secret_values_are_masked_in_any_tools_result_or_error(monkeypatch):
