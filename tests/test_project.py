@@ -190,6 +190,10 @@ def test_only_the_standard_library_is_imported(tree):
     assert "\ndependencies = []\n" in PYPROJECT
 
 
+def test_python_3_9_can_parse_the_file_and_so_reach_the_line_that_names_the_version():
+    ast.parse(SOURCE, feature_version=(3, 9))
+
+
 def test_all_lists_exactly_the_public_names(tree):
     public = {name for statement in tree.body for name in bound_by(statement) if not name.startswith("_")}
 
