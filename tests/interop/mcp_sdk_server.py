@@ -5,6 +5,7 @@ import os
 import sys
 
 import uvicorn
+from mcp.types import ToolAnnotations
 from pydantic import BaseModel
 
 try:
@@ -16,7 +17,7 @@ except ImportError:
     from mcp.server.fastmcp.exceptions import ToolError
 
 server = MCPServer("sdk", log_level="ERROR")
-arrived, everybody = [], asyncio.Event()
+arrived, everybody, facts = [], asyncio.Event(), []
 
 
 class Point(BaseModel):
@@ -49,7 +50,7 @@ def picture() -> Image:
     return Image(data=bytes(300), format="png")
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations.model_validate({"readOnlyHint": True}))
 async def meet(tag: str, size: int, context: Context) -> str:
     """Answers only when `size` calls are under way."""
     await context.report_progress(0, 1)
@@ -58,6 +59,15 @@ async def meet(tag: str, size: int, context: Context) -> str:
         everybody.set()
     await everybody.wait()
     return tag
+
+
+@server.tool()
+async def remember(fact: str) -> str:
+    """Reads, pauses and writes, so that calls that overlap lose facts."""
+    known = list(facts)
+    await asyncio.sleep(0.02)
+    facts[:] = [*known, fact]
+    return "".join(facts)
 
 
 def application(transport):

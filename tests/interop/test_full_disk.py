@@ -55,6 +55,10 @@ class CrampedProject(Project):
                 file.write(bytes(4096))
         assert shutil.disk_usage(self.state).free == 0
 
+    def free(self, size):
+        filler = self.state / "filler"
+        os.truncate(filler, filler.stat().st_size - size)
+
     def size(self):
         return size_of(self.state / "journal.db")
 
@@ -66,25 +70,19 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize(("runs", "size"), [(600, 2000), (3, 1_000_000)], ids=["many small runs", "a few large ones"])
-def test_prune_gives_the_space_back(project, runs, size):
+def test_prune_asks_for_a_few_megabytes_and_then_gives_the_space_back(project, runs, size):
     project.use(runs, size)
     project.fill()
 
+    refused = project.spawn("runs", "--prune", 0)
+    error = refused.communicate(timeout=60)[1]
+    project.free(3_000_000)
     project.command("runs", "--prune", 0)
 
+    assert (refused.returncode, len(error.splitlines())) == (1, 1)
+    assert "a few megabytes" in error
     assert project.size() < 700_000
     assert project.command("run", "Plain", "Hello") == "heard: Hello\n"
-
-
-def test_a_prune_that_finds_nothing_old_does_not_spoil_the_next(project):
-    project.use(50, 20_000)
-    project.fill()
-    project.command("runs", "--prune", 30)
-    project.fill()
-
-    project.command("runs", "--prune", 0)
-
-    assert project.size() < 700_000
 
 
 def test_a_format_1_journal_is_left_whole_until_there_is_room_to_migrate_it(project, tmp_path):
@@ -94,9 +92,8 @@ def test_a_format_1_journal_is_left_whole_until_there_is_room_to_migrate_it(proj
     with contextlib.closing(sqlite3.connect(old)) as database, database:
         database.execute("UPDATE files SET before = zeroblob(3000000)")
     shutil.copy(old, project.state)
-    (project.state / "spare").write_bytes(bytes(1_000_000))
     project.fill()
-    (project.state / "spare").unlink()
+    project.free(1_000_000)
 
     refused = project.spawn("runs", "--prune", 0)
 
@@ -107,8 +104,7 @@ def test_a_format_1_journal_is_left_whole_until_there_is_room_to_migrate_it(proj
     assert project.size() < 700_000
 
 
-@pytest.mark.parametrize("cure", ["free space", "prune"])
-def test_a_job_is_refused_or_done_and_the_server_recovers(project, cure):
+def test_a_job_is_refused_or_done_and_the_server_recovers(project):
     project.use(50, 20_000)
     server = project.serve("--workers", 4, PROMETHEUS_TOKEN="made-up-token-1")
     gate = Gate(calls(("count", {})))
@@ -121,10 +117,7 @@ def test_a_job_is_refused_or_done_and_the_server_recovers(project, cure):
     health = server.get("/health")
     gate.open()
     waited = server.post("/Plain/run", {"prompt": "refused", "wait": True})
-    if cure == "prune":
-        project.command("runs", "--prune", 0)
-    else:
-        (project.state / "filler").unlink()
+    project.free(3_000_000)
 
     assert (answer.status, waited.status) == (503, 503)
     assert (health.status, health.json["status"]) == (503, "failing")
@@ -133,4 +126,6 @@ def test_a_job_is_refused_or_done_and_the_server_recovers(project, cure):
     until(lambda: server.get("/health").json == {"status": "ok"})
     assert server.wait("Plain", "Hello")["status"] == "completed"
     assert "refused" not in [run["prompt"] for run in rows(project.command("runs", "--json"))]
+    project.command("runs", "--prune", 0)
+    assert project.size() < 700_000
     assert "Traceback" not in server.log.read_text()

@@ -245,7 +245,7 @@ def test_a_kill_at_any_write_of_the_migration_leaves_one_format_or_the_other(tmp
             formats.add(database.execute("PRAGMA user_version").fetchone()[0])
         assert rows(cli("runs", "--json").stdout) == expected
 
-    assert formats == {1, 2}
+    assert formats == {1, 3}
     (edits,) = (run for run in expected if run["prompt"] == "Edit the notes.")
     assert cli("undo", edits["run_id"]).returncode == 0
 

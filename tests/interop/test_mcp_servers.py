@@ -189,5 +189,9 @@ def test_an_sdk_servers_failures_reach_the_model(sdk):
     assert refused.startswith("error:") and "integer" in refused
 
 
-def test_an_sdk_server_takes_concurrent_calls(sdk):
+def test_an_sdk_servers_other_calls_run_in_order(sdk):
+    assert results(sdk, *(ToolCall("remember", {"fact": fact}) for fact in "abc")) == ["a", "ab", "abc"]
+
+
+def test_an_sdk_server_takes_concurrent_calls_that_are_marked_read_only(sdk):
     assert results(sdk, *(ToolCall("meet", {"tag": tag, "size": 5}) for tag in "abcde")) == list("abcde")
