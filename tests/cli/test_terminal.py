@@ -326,3 +326,75 @@ def test_a_command_is_asked_about_as_the_shell_gets_it_with_nothing_invisible(se
     screen.expect(QUESTION, "n\n")
 
     assert '$ echo "a\\b"\n  > ls\\u200b\\xa0\\u3164\\ufe0f\n' in screen.text
+
+
+def typing_ahead(screen, server, gate, keys):
+    """Send a first message, and type `keys` while the model works on it."""
+    screen.expect("> ", "go\n")
+    until(lambda: server.requests)
+    screen.type(keys)
+    screen.expect(keys)
+    gate.set()
+
+
+@pytest.mark.parametrize("line", ["y", "a", "no, use tabs"])
+def test_a_line_typed_while_the_model_works_is_the_next_message_and_no_answer(serve, terminal, gate, line):
+    server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.")
+    screen = terminal()
+
+    typing_ahead(screen, server, gate, f"{line}\n")
+    screen.expect(QUESTION, "no, not now\n")
+    screen.expect("Noted.")
+
+    assert (said(server), made()) == (["go", line], [])
+    assert "not now" in server.requests[1]["messages"][-1]["content"]
+
+
+def test_half_a_line_is_no_part_of_the_answer_and_begins_the_next_message(serve, terminal, gate):
+    server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.")
+    screen = terminal()
+
+    typing_ahead(screen, server, gate, "yes")
+    screen.expect(QUESTION, "\n")
+    screen.expect("Done.")
+    screen.expect("> yes", "terday's too\n")
+    screen.expect("Noted.")
+
+    assert (said(server), made()) == (["go", "yesterday's too"], [])
+
+
+def test_a_line_and_a_half_become_two_messages(serve, terminal, gate):
+    server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.", "Again.")
+    screen = terminal()
+
+    typing_ahead(screen, server, gate, "no\nand th")
+    screen.expect(QUESTION, "y\n")
+    screen.expect("Noted.")
+    screen.expect("> and th", "en this\n")
+    screen.expect("Again.")
+
+    assert (said(server), made()) == (["go", "no", "and then this"], ["a"])
+
+
+def test_a_line_typed_ahead_is_the_next_message_when_nothing_is_asked(serve, terminal, gate):
+    server = serve(lambda request: gate.wait(60) and "Done.", "Noted.")
+    screen = terminal()
+
+    typing_ahead(screen, server, gate, "and then this\n")
+    screen.expect("Noted.")
+
+    assert said(server) == ["go", "and then this"]
+
+
+@pytest.mark.parametrize(("level", "warns"), [("read", False), ("write", True)])
+def test_undo_says_if_the_turn_had_commands_that_could_write(serve, terminal, level, warns):
+    serve(write("one"), calls(("run_command", {"command": "true"})), "Done.")
+    screen = terminal("--allow", level)
+    screen.expect("> ", "write\n")
+    screen.expect("Done.")
+
+    screen.expect("> ", "/undo\n")
+    screen.expect("> ", "\x04")
+
+    assert (screen.finish(), made()) == (0, [])
+    assert ("commands may have changed" in screen.text) == warns

@@ -208,3 +208,29 @@ next(event for event in events if event.type == "tool_started")
     done = subprocess.run([sys.executable, "-c", program], cwd=REPO, capture_output=True, text=True, timeout=20)
 
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("collect", [by_stream, by_astream])
+@pytest.mark.parametrize("reason", ["timeout", "cancelled"])
+def test_a_stream_that_is_stopped_while_it_waits_for_its_session_ends_with_a_result(collect, reason):
+    entered, release, cancel = threading.Event(), threading.Event(), threading.Event()
+
+    def hold():
+        entered.set()
+        release.wait(30)
+
+    with Journal("journal.db") as journal:
+        busy = AgentRunner(ScriptedModel([ToolCall("hold", {}), "done"]), [hold], journal=journal)
+        first = threading.Thread(target=busy.run, args=["one"], kwargs={"session": "talk"})
+        first.start()
+        assert entered.wait(30)
+        if reason == "cancelled":
+            cancel.set()
+        runner = AgentRunner(EchoModel(), journal=journal, timeout=0.05 if reason == "timeout" else None)
+        try:
+            last = collect(runner, "two", session="talk", cancel=cancel)[-1]
+        finally:
+            release.set()
+            first.join()
+
+    assert (last.type, last.stop_reason, last.result.stop_reason) == ("run_finished", reason, reason)

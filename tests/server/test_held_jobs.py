@@ -82,7 +82,26 @@ def test_health_names_the_held_agent_and_stays_200(server):
     assert (health.status, health.json["status"]) == (200, "waiting")
     assert "Back soon" in health.json["held"]["Down"]
     assert "Plain" not in health.json["held"]
-    assert server.get("/health", Authorization=None).json == {"status": "waiting", "held": len(health.json["held"])}
+
+
+@pytest.mark.parametrize("header", [None, "Bearer made-up-and-wrong"], ids=["none", "a wrong one"])
+def test_without_the_token_health_only_counts_the_held_agents(server, header):
+    server.wait("Down", "Hello")
+
+    health = server.get("/health", Authorization=header)
+
+    assert (health.status, health.json) == (200, {"status": "waiting", "held": len(server.get("/health").json["held"])})
+
+
+def test_without_the_token_health_does_not_say_why_the_journal_fails(tmp_path):
+    with TroubledProject(tmp_path) as project:
+        server = project.serve()
+        (tmp_path / ".prometheus/journal.db").unlink()
+
+        health = server.get("/health", Authorization=None)
+
+        assert (health.status, health.json) == (503, {"status": "failing"})
+        assert "journal.db" in server.get("/health").json["reason"]
 
 
 def test_other_agents_on_the_same_server_go_on(server):

@@ -47,6 +47,7 @@ class Mock:
         self.tools = [name[5:] for name in dir(self) if name.startswith("tool_")] if tools is None else list(tools)
         self.changed, self.answers, self.present = threading.Condition(), {}, 0
         self.released, self.ready, self.coming = threading.Event(), False, []
+        self.facts = []
         self.note({"method": "start", "pid": os.getpid()})
 
     def note(self, message):
@@ -143,6 +144,17 @@ class Mock:
             self.present += 1
             self.changed.notify_all()
             return tag if self.changed.wait_for(lambda: self.present >= size, PATIENCE) else "alone"
+
+    def tool_remember(self, send, fact):
+        """Read, pause and write, as a server without a lock does. Calls that overlap lose facts."""
+        facts = [*self.facts, fact]
+        time.sleep(0.01)
+        self.facts = facts
+        return facts
+
+    def tool_forget(self, send):
+        self.facts = []
+        return self.facts
 
     def tool_hang(self, send):
         self.released.wait(PATIENCE)

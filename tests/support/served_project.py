@@ -155,7 +155,7 @@ class Project:
             process = self.spawn("serve", "--port", 0, *flags, env=env, stderr=file)
         until(lambda: "curl" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
-        port = int(re.search(r"http://127\.0\.0\.1:(\d+)", log.read_text())[1])
+        port = int(re.search(r"curl http://127\.0\.0\.1:(\d+)", log.read_text())[1])
         token = env.get("PROMETHEUS_TOKEN") or (self.path / ".prometheus/token").read_text()
         return Server(self, port, token, process, log)
 
