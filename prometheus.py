@@ -664,7 +664,7 @@ _EVENT_TYPES: dict[str, set[str]] = {
 _OPTIONAL_FIELDS = {
     "estimated_tokens",  # reply: a guess, if the server reported no usage
     "prompt_size",  # reply: the prompt's characters, if `prompt_tokens` counts just those
-    "stated",  # run_started: the facts that the system prompt states; see `_Run.tell_news`
+    "stated",  # run_started: the facts that the system prompt states; see `_Run.announce_changes`
     "skill",  # run_started: the `name` and the `text` of one that the prompt starts
     "facts",  # tool_finished: see `Message`
     "diff",  # approval_needed, tool_finished: the change to a file, as a unified diff
@@ -1465,7 +1465,10 @@ def _write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _set_lock(handle: int, offset: int, mode: Literal["lock", "share", "unlock"]) -> bool:
+_LockMode = Literal["lock", "share", "unlock"]
+
+
+def _set_lock(handle: int, offset: int, mode: _LockMode) -> bool:
     """Set the lock on one byte of an open file. Returns False if someone else has locked it."""
     try:
         if sys.platform == "win32":
@@ -1501,12 +1504,11 @@ class _LockFile:
         self.held: set[str] = set()
 
     @classmethod
-    def try_lock(cls, path: str, name: str, shared: bool = False) -> bool:
+    def try_lock(cls, path: str, name: str, mode: _LockMode = "lock") -> bool:
         """Take a lock, unless it is held. Without a name, the file is removed on its release."""
         with cls._mutex:
             file = cls._open.get(path) or cls(path)
             try:
-                mode: Literal["lock", "share"] = "share" if shared else "lock"
                 if name in file.held or not _set_lock(file.handle, cls._offset(name), mode):
                     return False
                 if not name and not os.fstat(file.handle).st_nlink:
@@ -1537,7 +1539,7 @@ class _LockFile:
     @classmethod
     def is_locked(cls, path: str, name: str) -> bool:
         with cls._mutex:
-            was_free = cls.try_lock(path, name, shared=True)  # Others who look must not see us.
+            was_free = cls.try_lock(path, name, "share")  # Others who look must not see us.
             if was_free:
                 cls.unlock(path, name)
             return not was_free
@@ -5797,7 +5799,8 @@ def _suspected_window(earlier: Sequence[_Count], count: _Count, ceiling: int) ->
     shorter = next((known for known in reversed(earlier) if known.size <= count.size - 200), None)
     size, tokens = shorter or _Count()
     added = count.size - size
-    is_behind = 12 * (count.tokens - tokens) < added or count.tokens == ceiling
+    # Text has about 4 characters a token, and a cut halves the count. A picture has up to 12.
+    is_behind = (12 if shorter else 8) * (count.tokens - tokens) < added or count.tokens == ceiling
     # Some servers report one constant, or only the few tokens that missed their cache.
     has_counted = bool(earlier) and earlier[0].tokens != earlier[-1].tokens
     is_telling = count.tokens >= 500 and (has_counted or added > 10_000 or ceiling > 0)
@@ -6084,6 +6087,7 @@ _MIGRATIONS = [
             'environment_url', ifnull(
                 json_extract(task, '$.settings.options.base_url'), 'https://api.openai.com/v1'),
             'base_url', NULL,
+            'is_pinned', json(CASE WHEN task NOT LIKE '%"served":true%' THEN 'true' END),
             'is_root_named', json('true'))),
         '$.journal', ifnull(json_extract(task, '$.journal'), (
             SELECT json_extract(task, '$.settings.options.project') || '/.prometheus/journal.db'
@@ -6123,6 +6127,7 @@ _MIGRATIONS = [
 # third dearer.
 _EVENTS_OF_RUN = "events.id BETWEEN number << 32 AND ((number + 1) << 32) - 1"
 _SUMMARY_FIELDS = ("output", "error", "usage", "turns", "seconds")
+_WITHDRAWN = "its request for approval was withdrawn, since the conversation went on."
 _ACTIVE = ("queued", "running")
 _UNFINISHED = (*_ACTIVE, "interrupted")
 
@@ -6184,12 +6189,6 @@ class _Database:
             raise
         except Exception as error:
             raise self.error(error) from error
-
-    def change(self, sql: str, *values: Any) -> bool:
-        """Run a statement, and return whether it changed any row."""
-        with self._lock:
-            self.query(sql, *values)
-            return bool(self.query("SELECT changes()")[0][0])
 
     def check_in_place(self) -> None:
         """Raise if the file has been removed. Writing to it would still seem to work."""
@@ -6390,14 +6389,15 @@ def _stored(data: Any) -> str:
     return _fix_surrogates(text)
 
 
-def _open_approvals(events: Iterable[Event], answered_too: bool = False) -> list[Event]:
-    """The `approval_needed` events that have had no answer; or all whose calls have not begun."""
-    ends = ("tool_started", "tool_finished", None if answered_too else "approval")
+def _open_approvals(events: Iterable[Event], or_granted: bool = False) -> list[Event]:
+    """The `approval_needed` events that have had no answer; or also a yes, but no call yet."""
     waiting = {}
     for event in events:
         if event.type == "approval_needed":
             waiting[event.run_id, event.call_id] = event
-        elif event.type in ends:
+        elif event.type == "approval" and or_granted and event.approved:
+            continue
+        elif event.type in ("approval", "tool_started", "tool_finished"):
             waiting.pop((event.run_id, event.call_id), None)
     return list(waiting.values())
 
@@ -6549,7 +6549,7 @@ class _Writes:
         """Note that a command is about to run that can write in `folder`."""
         self._add(run_id, folder, _StoredWrite(0, False, None, "", None, None))
 
-    def follow(self, run_id: str, move: _Move) -> None:
+    def relocate(self, run_id: str, move: _Move) -> None:
         """Make a run's undo data follow its project, before the run goes on there."""
         for path in self._paths(run_id):
             key = (run_id, os.fsencode(path))
@@ -6759,9 +6759,7 @@ class _RunReader:
         rows = self.db.query("SELECT task FROM runs WHERE id = ?", run_id)
         if not rows:
             raise self.db.damage(f"run {run_id} is gone")
-        data = self.db.parse(rows[0][0])
-        names = [item.name for item in dataclasses.fields(_Task)]
-        return _Task(**{name: data[name] for name in names if name in data})
+        return _Task(**self.db.parse(rows[0][0]))
 
     def events(self, run_id: str, after: int = 0) -> list[Event]:
         """A run's events past the `seq` given. Types that we don't know are passed on."""
@@ -6878,6 +6876,11 @@ class _RunStore(_RunReader):
         If the journal knows the run, its stored task is used instead of `task`.
         """
         with self.owning(run_id), ExitStack() as stack:
+            # A run outside any session can be followed up by its id, while it is still under way.
+            session = (task and task.session) or self.session_named(run_id)
+            if session != run_id and self.has_owner(f"session {session}"):
+                _log().warning("Waiting for another run of the session %s.", session)
+            stack.enter_context(self.owning(f"session {session}", math.inf))
             known = self.db.query("SELECT number, status FROM runs WHERE id = ?", run_id)
             number, status = known[0] if known else (math.inf, None)
             if only_if_queued and status != "queued":
@@ -6887,28 +6890,23 @@ class _RunStore(_RunReader):
             else:
                 self.db.check_in_place()
                 start = _Start(task)
-            session = start.task.session
-            if session and self.has_owner(f"session {session}"):
-                _log().warning("Waiting for another run of the session %s.", session)
-            # A run outside any session can be followed up by its id, while it is still under way.
-            stack.enter_context(self.owning(f"session {session or run_id}", math.inf))
-            if start.events and status != "completed":
-                later = map(self.describe, self._later_runs(run_id))
-                if any(run["turns"] for run in later):
-                    self._refuse_if_withdrawn(run_id, start.events)
-            if (session or start.events) and status != "completed":
-                self.withdraw_requests(session or run_id, but=run_id)
-            yield start._replace(session=self._session(session, number)) if session else start
+            if (session != run_id or start.events) and status != "completed":
+                self.withdraw_requests(session, run_id, set(_STATUSES) - {"completed"})
+            if session != run_id:
+                start = start._replace(session=self._session(session, number))
+            yield start
 
     def _stored_start(self, run_id: str) -> _Start:
         task = self.task(run_id)
         events = self.events(run_id)
         if not (events or task.prompt or task.images):
             raise self.db.damage(f"run {run_id} has lost its prompt")
+        if any(event.get("why") == _WITHDRAWN for event in events):
+            raise ConfigError(f"run {run_id} can't go on: {_WITHDRAWN} Ask again there.")
         if not events:
             task.history = task.history or self._history(run_id)
         elif task.journal != str(self.path):
-            self._follow(run_id, self._move_of_journal(run_id), task.settings)
+            self._relocate(run_id, self._move_of_journal(run_id), task.settings)
         return _Start(task, None, events)
 
     def note_driven(self, run_id: str) -> None:
@@ -6980,7 +6978,7 @@ class _RunStore(_RunReader):
     def take_up(self, run_id: str, move: _Move, settings: _Json) -> None:
         """Note that a run goes on with these settings, in its project as it now is."""
         with self.owning(run_id):
-            self._follow(run_id, move, settings)
+            self._relocate(run_id, move, settings)
 
     def undo(self, run_id: str, move: _Move | None = None) -> dict[Path, str]:
         """Put back what a run's file tools changed. Returns what was done to each file."""
@@ -6992,37 +6990,33 @@ class _RunStore(_RunReader):
         earlier = Path(self.task(run_id).journal or self.path)
         return _Move(_folder_around(earlier), _folder_around(self.path))
 
-    def _follow(self, run_id: str, move: _Move, settings: _Json | None) -> None:
+    def _relocate(self, run_id: str, move: _Move, settings: _Json | None) -> None:
         with self.db.transaction():
-            self.writes.follow(run_id, move)
+            self.writes.relocate(run_id, move)
             task = replace(self.task(run_id), journal=str(self.path), settings=settings)
             self._set_task(run_id, task)
 
-    def withdraw_requests(self, session: str, but: str) -> None:
-        """End the other runs of a session that wait for approval.
+    def withdraw_requests(self, session: str, but: str, statuses: abc.Container[str]) -> None:
+        """Deny the calls that other runs of a session have asked to make, and end those runs.
 
-        The model is about to be told that their calls were not run, and may make them again.
+        The model is about to be told that these calls were not run, and may make them again.
         """
-        query = (
-            "SELECT id FROM runs WHERE (session = ? OR id = ?) AND +status = 'needs_approval' "
-            "AND id != ?"
-        )
-        for (run_id,) in self.db.query(query, session, session, but):
-            with suppress(_Busy):  # Whoever has it will find that the conversation has gone on.
-                why = "the conversation went on, which withdrew its request for approval."
-                self.conclude(run_id, "cancelled", why, ["needs_approval"])
+        query = "SELECT id, status FROM runs WHERE (session = ? OR id = ?) AND id != ?"
+        for run_id, status in self.db.query(query, session, session, but):
+            if status in statuses:
+                with self.db.transaction():
+                    if asked := _open_approvals(self.events(run_id), or_granted=True):
+                        self._answer(run_id, asked, False, _WITHDRAWN)
+                        if self._row(run_id).status in ("needs_approval", *_UNFINISHED):
+                            self.record_end(run_id, "cancelled", _WITHDRAWN, ())
 
-    def _later_runs(self, run_id: str) -> list[str]:
-        runs = self.runs_of(self.session_named(run_id))
-        return runs[runs.index(run_id) + 1 :]
-
-    def _refuse_if_withdrawn(self, run_id: str, events: Sequence[Event]) -> None:
-        """Raise if a run that a later one has followed was about to make a call with approval."""
-        if _open_approvals(events, answered_too=True):
-            raise ConfigError(
-                f"a later message has withdrawn the request for approval of run {run_id}. "
-                "If the call is still needed, ask for it in that conversation."
-            )
+    def _answer(self, run_id: str, asked: list[Event], approved: bool, why: str | None) -> None:
+        for seq, question in enumerate(asked, len(self.events(run_id)) + 1):
+            fields = {"call_id": question.call_id, "approved": approved}
+            if why:
+                fields["why"] = why
+            answer = _new_event("approval", question.run_id, question.agent, fields)
+            self._append(run_id, Event(answer, seq=seq))
 
     def decide(
         self,
@@ -7037,18 +7031,11 @@ class _RunStore(_RunReader):
         With `server`, the run must be waiting, and goes into that server's queue. Raises _Busy.
         """
         with self.owning(run_id), self.db.transaction():
-            events = self.events(run_id)
-            if self._later_runs(run_id):
-                self._refuse_if_withdrawn(run_id, events)
-            asked = [event for event in _open_approvals(events) if call_id in (None, event.call_id)]
+            waiting = _open_approvals(self.events(run_id))
+            asked = [event for event in waiting if call_id in (None, event.call_id)]
             if call_id and not asked:
                 raise _Busy(f"the call {_brief(call_id)!r} is not waiting for approval.")
-            for seq, question in enumerate(asked, len(events) + 1):
-                fields = {"call_id": question.call_id, "approved": approved}
-                if why:
-                    fields["why"] = why
-                answer = _new_event("approval", question.run_id, question.agent, fields)
-                self._append(run_id, Event(answer, seq=seq))
+            self._answer(run_id, asked, approved, why)
             if server:
                 self.set_status(run_id, "queued", only=["needs_approval"])
                 self._set_task(run_id, replace(self.task(run_id), durable=True))
@@ -7092,7 +7079,7 @@ class _Queues:
         with self._db.transaction() if task.history else nullcontext():
             self._store.add(run_id, agent, replace(task, journal=str(self._store.path)), server)
         if task.session:
-            self._store.withdraw_requests(task.session, but=run_id)
+            self._store.withdraw_requests(task.session, run_id, ["needs_approval"])
         if task.durable:
             self._db.sync()
 
@@ -7110,7 +7097,8 @@ class _Queues:
         with store.owning(run_id, patience=0), self._db.transaction():
             query = "UPDATE runs SET server = ? WHERE id = ? AND server = ?"
             is_durable = store.task(run_id).durable
-            if not self._db.change(query, server if is_durable else None, run_id, earlier):
+            self._db.query(query, server if is_durable else None, run_id, earlier)
+            if self._db.query("SELECT changes()") == [(0,)]:
                 return False
             if is_durable:
                 store.set_status(run_id, "queued", only=_UNFINISHED)
@@ -7499,7 +7487,7 @@ class _Run:
             **{name: value for name, value in extras.items() if value},
         )
 
-    def tell_news(self) -> None:
+    def announce_changes(self) -> None:
         """Tell the model which facts have changed, such as the date.
 
         Changing the system prompt instead would spoil the server's cache, and Claude's thinking.
@@ -7660,7 +7648,7 @@ class _Run:
         started = time.monotonic()
         self.check_cost_is_known()
         if self.facts:
-            self.tell_news()
+            self.announce_changes()
         view, size = self.context.view()
         try:
             reply = self.complete(view)
@@ -11063,7 +11051,7 @@ class _ShellTools:
         # A pipeline has the exit code of its last part, whatever was refused before that.
         if code or re.search(r"(?m): (Read-only file system|Permission denied)$", text):
             cure = "the user must leave out --read-only" if self.read_only else "ask with `access`"
-            text += self._what_was_withheld(level, cure)
+            text = self._with_hint(text, level, cure)
         if isinstance(code, str):
             why = "timed out" if code == "timeout" else "was cancelled"
             raise ToolError(f"the command {why}, and was killed. Its output so far:\n{text}")
@@ -11086,13 +11074,13 @@ class _ShellTools:
             text = _head_and_tail(text, 0, 4000, note).lstrip()
         if code:
             higher = "write" if level == "read" else "full"
-            text += self._what_was_withheld(level, f"the user must give --allow {higher}")
+            text = self._with_hint(text, level, f"the user must give --allow {higher}")
         return code == 0, f"exit code {code}\n{text}"
 
-    def _what_was_withheld(self, level: str, cure: str) -> str:
-        """The line that ends the output of a confined command that has failed."""
+    def _with_hint(self, output: str, level: str, cure: str) -> str:
+        """The output of a command that has failed, and a last line on what was withheld from it."""
         if level == "full":
-            return ""
+            return output
         workspace = self.commands.workspace
         withheld = ["the network", "files outside the workspace"]
         if level == "read":
@@ -11107,7 +11095,7 @@ class _ShellTools:
         top = workspace.from_the_top()[0]
         if top != workspace.root:
             text += f" From this subfolder git is read-only, unless the user gives --root {top}."
-        return f"\n[{text}]"
+        return f"{output.rstrip()}\n[{text}]".lstrip("\n")
 
     def default_access(self) -> str:
         """What the model is told of the access that its commands have."""
@@ -12641,23 +12629,24 @@ def _without(group: str) -> _Json:
 
 
 def _setting(
-    default: Any = None, flags: _Json | None = None, key: bool = False, kind: str = ""
+    default: Any = None, flags: _Json | None = None, in_config: bool = False, kind: str = ""
 ) -> Any:
-    """A field of `_Settings`. `flags` give it on the command line, and with `key`, config.json.
+    """A field of `_Settings`. `flags` give it on the command line, and config.json may give it too.
 
     A conversation keeps it, unless it is of one of these kinds:
 
     - A "limit" or a "demand" holds for one run, and not for the agents that the run calls.
     - A "permission" holds for one run, and a job gets it only from the server that drives it.
-    - A "record" says what the environment or config.json gave. A job takes those as they now are.
+    - A "record" says what the environment or config.json gave. Work that only servers have had
+      takes those as they now are.
     """
-    metadata = {"flags": flags or {}, "is_key": key, "kind": kind}
+    metadata = {"flags": flags or {}, "in_config": in_config, "kind": kind}
     return field(default_factory=functools.partial(copy.copy, default), metadata=metadata)
 
 
 def _limit(flag: str, metavar: str, help: str, kind: type) -> Any:
     return _setting(
-        flags={flag: _valued(metavar, help, type=_number(kind))}, key=True, kind="limit"
+        flags={flag: _valued(metavar, help, type=_number(kind))}, in_config=True, kind="limit"
     )
 
 
@@ -12667,16 +12656,16 @@ class _Settings:
 
     # The agent.
     agent: str | None = _setting()  # None is the built-in agent.
-    name: str = _setting("", key=True)
-    prompt_file: str | None = _setting(key=True)
-    inputs_description: str = _setting("", key=True)
-    return_type: str | None = _setting(key=True)
-    strategy_name: str | None = _setting(key=True)
-    tools: list[str] = _setting([], key=True)
-    tools_config: dict[str, dict[str, Any] | None] = _setting({}, key=True)
-    needs_approval: list[str] | str = _setting([], key=True)
-    agents_md: bool = _setting(False, key=True)
-    skills: bool = _setting(False, key=True)
+    name: str = _setting("", in_config=True)
+    prompt_file: str | None = _setting(in_config=True)
+    inputs_description: str = _setting("", in_config=True)
+    return_type: str | None = _setting(in_config=True)
+    strategy_name: str | None = _setting(in_config=True)
+    tools: list[str] = _setting([], in_config=True)
+    tools_config: dict[str, dict[str, Any] | None] = _setting({}, in_config=True)
+    needs_approval: list[str] | str = _setting([], in_config=True)
+    agents_md: bool = _setting(False, in_config=True)
+    skills: bool = _setting(False, in_config=True)
     system: str | None = _setting(flags={"--system": _valued("TEXT", "the system prompt")})
 
     # The model.
@@ -12684,16 +12673,16 @@ class _Settings:
         flags={"--model": _valued("NAME", "a model's id; or echo, which needs no server")}
     )
     model: str | None = _setting(
-        flags={"--model-name": _valued("NAME", "the model's id (OPENAI_MODEL)")}, key=True
+        flags={"--model-name": _valued("NAME", "the model's id (OPENAI_MODEL)")}, in_config=True
     )
     base_url: str | None = _setting(
-        flags={"--base-url": _valued("URL", "the server (OPENAI_BASE_URL)")}, key=True
+        flags={"--base-url": _valued("URL", "the server (OPENAI_BASE_URL)")}, in_config=True
     )
-    api_key_env: str | None = _setting(key=True)
+    api_key_env: str | None = _setting(in_config=True)
     params: dict[str, Any] = _setting(
         {},
         {"--param": _valued("KEY=VALUE", "add to every request", action="append", type=_key_value)},
-        key=True,
+        in_config=True,
     )
     prices: dict[str, float] | None = _setting(
         flags={
@@ -12701,8 +12690,10 @@ class _Settings:
                 "PRICES", "dollars a million tokens, as input=2,output=8,cached=0.2", type=_prices
             )
         },
-        key=True,
+        in_config=True,
     )
+    own_url: str | None = _setting()  # the server, if it came from the agent's config.json
+    is_pinned: bool = _setting(False)  # The command line has driven it, so its records hold.
     key_digest: str | None = _setting()  # of OPENAI_API_KEY, when --base-url was given
     environment_url: str | None = _setting(kind="record")  # the server, without --base-url
     model_names: dict[str, str] = _setting({}, kind="record")  # by agent
@@ -12726,13 +12717,13 @@ class _Settings:
                 None, "what commands may do without approval", choices=_LEVELS, type=str.lower
             )
         },
-        key=True,
+        in_config=True,
         kind="permission",
     )
     allow_hosts: list[str] = _setting(
         [],
         {"--allow-host": _valued("HOST", "a host to fetch from without approval", action="append")},
-        key=True,
+        in_config=True,
         kind="permission",
     )
     yes: bool = _setting(False, {"--yes": _switch("approve everything")}, kind="permission")
@@ -12746,7 +12737,7 @@ class _Settings:
     )
     until: str | None = _setting(
         flags={"--until": _valued("COMMAND", "go on until this command passes", type=_not_blank)},
-        key=True,
+        in_config=True,
         kind="demand",
     )
     max_turns: int | None = _limit(
@@ -12782,7 +12773,11 @@ class _Settings:
 
     def continued_with(self, flags: _Settings, move: _Move) -> _Settings:
         """The settings with which stored work goes on, in its project as that now is."""
-        settings = self.overridden_by(flags)
+        settings = (
+            self if self.is_pinned or flags.is_pinned else self.forgetting("record")
+        ).overridden_by(flags)
+        if flags.base_url:
+            settings.own_url = None
         if flags.allow in ("write", "full"):
             settings.read_only = flags.read_only
         if flags.model and flags.model != self.model:  # Prices belong to a model.
@@ -12823,7 +12818,7 @@ def _key_digest() -> str:
 def _settings_in_flags(args: argparse.Namespace) -> _Settings:
     values = {name: getattr(args, name, None) for name in _DECLARED if _DECLARED[name]["flags"]}
     given = {name: value for name, value in values.items() if value is not None}
-    if "echo" in given or "model" in given:
+    if given.keys() & {"echo", "model", "base_url"}:  # So far, `echo` has the word after --model.
         word = given.get("echo", "openai")
         given["echo"] = word.lower() == "echo"
         if word.lower() not in ("echo", "openai"):
@@ -12838,7 +12833,7 @@ def _read_config(path: Path) -> _Settings:
 
     data = _read_json(path)
     schema = copy.copy(_class_schema(_Settings))
-    known = {key: rule for key, rule in schema["properties"].items() if _DECLARED[key]["is_key"]}
+    known = {key: rule for key, rule in schema["properties"].items() if _DECLARED[key]["in_config"]}
     schema["properties"] = known
     for key in data.keys() - known.keys():
         if difflib.get_close_matches(key.lower(), known, cutoff=0.8):
@@ -13350,7 +13345,8 @@ def _surroundings(root: Path, access: str | None, check: str) -> dict[str, str]:
     """The `facts` of an agent with built-in tools. It has `access` if it can run commands."""
     system = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}.get(sys.platform, "Unix")
     facts = {
-        f"workspace {root}": f"Workspace: {root}",  # Another one is no news, but another fact.
+        # The path is in the name, so a new workspace rewrites the system prompt, and gets no note.
+        f"workspace {root}": f"Workspace: {root}",
         "date": time.strftime("Date: %Y-%m-%d"),
         "system": f"System: {system}",
     }
@@ -13459,7 +13455,7 @@ class _Project:
 
     def move_of(self, task: _Task, journal: Path, is_named: bool) -> _Move:
         """How a stored run's project has become this one, which the user may have named."""
-        move = _Move(Path(_Settings(**task.settings or {}).project), self.path)
+        move = _Move(Path(_inside(task.settings, "project") or self.path), self.path)
         has_brought_journal = (
             task.journal
             and journal.is_relative_to(self.path)
@@ -13490,6 +13486,11 @@ class _AgentModels:
         flags = self.flags
         if flags.echo:
             return EchoModel()
+        if is_chosen and flags.own_url and not config.base_url:
+            raise _OtherServer(
+                f"this conversation has been with {flags.own_url}, which its agent does not name "
+                "now. Say which server you mean, with --base-url."
+            )
         key = "" if config.base_url else None  # OPENAI_API_KEY is not for an agent's own server.
         if config.api_key_env:
             key = os.environ.get(config.api_key_env)
@@ -13497,8 +13498,8 @@ class _AgentModels:
                 raise ConfigError(
                     f"api_key_env names {config.api_key_env}, which is not set. Set it."
                 )
-        elif flags.base_url and not config.base_url:
-            key = self._key_for(flags.base_url)
+        elif key is None and flags.base_url and not self._may_send_key(flags.base_url):
+            key = ""
         params = config.params | flags.params
         if taken := params.keys() & {
             "self",
@@ -13542,29 +13543,28 @@ class _AgentModels:
         if not _is_same_server(earlier, url):
             if os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_KEY"):
                 raise _OtherServer(
-                    f"this conversation has been with {earlier}, and the environment is now set "
+                    f"this conversation has been with {earlier}, and the environment is set "
                     f"for {url.partition('?')[0]}. Say which server you mean, with --base-url."
                 )
             url = earlier  # The environment names no server, and has no key to give away.
         self.environment_url = url
         return url
 
-    def _key_for(self, url: str) -> str | None:
-        """None if the usual key may go to a server that --base-url has named, now or earlier."""
+    def _may_send_key(self, url: str) -> bool:
+        """Whether the usual key may go to a server that --base-url has named, now or earlier."""
         is_meant = self.flags.key_digest == _key_digest() or _is_same_server(
             url, _environment_url()
         )
-        if is_meant or not os.environ.get("OPENAI_API_KEY"):
-            return None
         variable = _key_variable(url)
-        if variable != "OPENAI_API_KEY" and os.environ.get(variable):
-            return None  # That server has a key of its own.
+        has_own_key = variable != "OPENAI_API_KEY" and os.environ.get(variable)
+        if is_meant or has_own_key or not os.environ.get("OPENAI_API_KEY"):
+            return True
         _log().warning(
             "OPENAI_API_KEY is not sent to %s, since it has changed since that server was named. "
             "To send it, give --base-url again.",
             url,
         )
-        return ""
+        return False
 
 
 def _is_same_server(first: str, second: str) -> bool:
@@ -13732,6 +13732,8 @@ class _Agents(_Closing, Mapping[str, AgentRunner[Any]]):
         with self._blaming(name):
             runner = self._build(parts)
         kept = replace(self.flags, agent=name, environment_url=self.models.environment_url)
+        if not kept.echo:
+            kept.own_url = self.project.config(name).base_url
         for used in (runner, *runner.tools.all_agents()):
             if isinstance(used.model, OpenAIModel):
                 kept.model_names = {**kept.model_names, used.name: used.model.name}
@@ -14005,16 +14007,18 @@ class _Held(PrometheusError):
 class _ServedAgents(_Closing):
     """A server's runners: one for each agent and each set of settings that its jobs have."""
 
-    def __init__(self, project: _Project, flags: _Settings, journal: Journal) -> None:
+    def __init__(
+        self, project: _Project, flags: _Settings, journal: Journal, is_named: bool
+    ) -> None:
         self.project = project
+        self._is_named = is_named  # The user has named the project.
         self.flags = flags
         self._journal = journal
         self._fresh = _Agents(project, flags).flags  # for a job that begins a conversation
         self._version = project.version()
         self._resources = ExitStack()
         self._lock = threading.Lock()
-        self._agents: dict[str, _Agents] = {}  # by their flags
-        self._chosen: dict[tuple[str, str | None], tuple[AgentRunner[Any], _Json]] = {}
+        self._chosen: dict[str, tuple[AgentRunner[Any], _Json]] = {}  # by their settings
 
     def close(self) -> None:
         self._resources.close()
@@ -14025,23 +14029,25 @@ class _ServedAgents(_Closing):
 
     def settings_for(self, agent: str, session: str | None) -> _Json:
         """The settings to store with a new job. Raises ConfigError."""
+        settings = self._choose(agent, self._fresh)[1]
         earlier = self._journal.store.latest_task(session) if session else None
         if not earlier:
-            return self._choose(agent, self._fresh)[1]
+            return settings
         kept = _Settings(**earlier.settings or {}).for_follow_up(agent)
-        if earlier.served:
-            kept = kept.forgetting("record")
-        return self._choose(agent, kept.continued_with(self.flags, self._move_of(earlier)))[1]
+        try:
+            return self._choose(agent, kept.continued_with(self.flags, self.move_of(earlier)))[1]
+        except ConfigError as error:
+            raise _Refusal(409, f"this server can't go on with the session: {error}") from None
 
     def for_stored(self, task: _Task) -> tuple[AgentRunner[Any], _Json, _Move]:
         """The runner for a stored run, its settings and its project's move. Raises ConfigError."""
         stored = _Settings(**task.settings or {})
         flags = self.flags
         if task.served:
-            stored = stored.forgetting("permission", "record")
+            stored = replace(stored.forgetting("permission"), own_url=None)
         else:  # It began on the command line, and takes only our restrictions.
             flags = _Settings(read_only=flags.read_only, without=flags.without)
-        move = self._move_of(task)
+        move = self.move_of(task)
         return *self._choose(stored.agent, stored.continued_with(flags, move)), move
 
     def reload(self) -> bool:
@@ -14052,31 +14058,26 @@ class _ServedAgents(_Closing):
                 return False
             self._version = version
             self.project = _Project(str(self.project.path))
-            self._agents = {}
             self._chosen = {}
             return True
 
-    def _move_of(self, task: _Task) -> _Move:
-        return self.project.move_of(task, self._journal.store.path, is_named=task.served)
+    def move_of(self, task: _Task) -> _Move:
+        return self.project.move_of(task, self._journal.store.path, self._is_named)
 
     def _choose(self, agent: str | None, flags: _Settings) -> tuple[AgentRunner[Any], _Json]:
         chosen = self._chosen
-        key = repr(replace(flags, agent=None, project=""))
-        if (key, agent) not in chosen:
+        key = repr(replace(flags, agent=agent, project=""))
+        if key not in chosen:
             try:
-                with self._lock:
-                    if key not in self._agents:
-                        self._agents[key] = self._resources.enter_context(
-                            _Agents(self.project, flags)
-                        )
-                    agents = self._agents[key]
+                agents = _Agents(self.project, flags)
                 runner, kept = agents.choose(agent, lambda: self._journal)
             except ConfigError:
                 if not self.reload():
                     raise
                 return self._choose(agent, flags)
-            chosen[key, agent] = (runner, kept.said())
-        return chosen[key, agent]
+            self._resources.enter_context(agents)
+            chosen[key] = (runner, kept.said())
+        return chosen[key]
 
 
 class _Jobs:
@@ -14095,7 +14096,7 @@ class _Jobs:
         self._workers = 0
         self._lock = threading.RLock()
         self._jobs: dict[str, _Job] = {}
-        self._damaged: set[str] = set()  # queued runs that can't be read
+        self._left_out: set[str] = set()  # queued runs that can't be read, or are not ours
         self._ready: deque[_Job] = deque()
         self._sessions: dict[str, deque[_Job]] = {}  # Only the first job of each may run.
         self._holds: dict[str, _Hold] = {}  # by their jobs' `needs`
@@ -14268,18 +14269,19 @@ class _Jobs:
 
     def _take_over(self, server: str) -> None:
         for run_id in self._queues.runs_of(server):
-            if run_id in self._jobs or run_id in self._damaged:
+            if run_id in self._jobs or run_id in self._left_out:
                 continue
             try:
                 with self._lock, suppress(_Busy):
                     is_wanted = run_id not in self._jobs and not self.is_stopping
+                    self.agents.move_of(self.store.task(run_id))  # It may be another project's.
                     if is_wanted and self._queues.adopt(run_id, server, self._name):
                         self._enter_stored(run_id)
-            except JournalError as error:
-                if not error.is_damage:
+            except (JournalError, ConfigError) as error:
+                if isinstance(error, JournalError) and not error.is_damage:
                     raise
                 _log().warning("run %s is left out: %s", run_id, error)
-                self._damaged.add(run_id)
+                self._left_out.add(run_id)
 
     def stop(self, grace: float = 2.0) -> None:
         """Start nothing more, and interrupt what does not end soon. The next server goes on."""
@@ -16798,8 +16800,18 @@ def _paint(text: str, colour: str, stream: IO[str]) -> str:
 def _say(text: str, colour: str = "", stream: IO[str] | None = None, end: str = "\n") -> None:
     """Print `text` safely, by default to standard error."""
     stream = stream or sys.stderr
-    stream.write(_paint(_printable(text), colour, stream) + end)
-    stream.flush()
+    try:
+        stream.write(_paint(_printable(text), colour, stream) + end)
+        stream.flush()
+    except OSError:
+        if stream is not sys.stderr:
+            raise
+        _silence(stream)  # A notice that nobody reads is no reason to stop.
+
+
+def _silence(stream: IO[str]) -> None:
+    """Give up on a broken stream, so that Python does not complain of it at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _fitted(text: str, columns: int | None = None) -> str:
@@ -17149,6 +17161,11 @@ class _Terminal:
         while True:
             typed = _ask("Allow it? [y]es, [n]o (and why), [a]lways: ")
             answer = typed.lower()
+            begun = self.typed_ahead.rpartition("\n")[2]
+            if begun and answer not in ("n", "no"):  # The question may have come in mid-word.
+                self.typed_ahead += f"{typed}\n"
+                _say(f"Kept as your next message: {begun}{typed}", "dim")
+                continue
             if re.match(r"(?!(y|yes|ok|okay|sure|always)\b)\S+[\s,.:;!-]+\w", answer):
                 raise ToolError(typed)
             if answer in ("a", "always"):
@@ -17509,7 +17526,7 @@ class _Batch:
         listener: _Listener | None,
     ) -> None:
         self.runner = runner
-        self.settings = settings.said()
+        self.settings = replace(settings, is_pinned=True).said()
         self.terms = _batch_terms(runner)
         self.template = template
         self.totals = _Totals()
@@ -17945,7 +17962,7 @@ class _Invocation:
         chooses_server = (stored.base_url or stored.environment_url) not in servers
         if chooses_server or stored.params or stored.said("permission"):
             self.check_state(obeys_runs=True)
-        return stored.continued_with(self.flags, move)
+        return stored.continued_with(replace(self.flags, is_pinned=True), move)
 
     def check_state(self, obeys_runs: bool) -> None:
         if not os.environ.get("PROMETHEUS_STATE"):
@@ -17972,9 +17989,9 @@ def _agent_and_words(cli: _Invocation) -> tuple[str | None, list[str]]:
     words = list(cli.args.words)
     if words[-1:] == ["-"]:
         words.pop()
-    if len(words) > 2:
+    if len(words) > 2 or words[:-1] == ["-"]:
         raise ConfigError(
-            "give the prompt as one argument, in quotes, after the agent if there is one."
+            "give the prompt as one argument, in quotes, after the agent and before any -."
         )
     agent = None
     if len(words) == 2 or (words and _looks_like_agent(cli.project, words[0])):
@@ -18075,7 +18092,7 @@ class _Driver:
         self.runner, settings = cli.agents(flags).choose(flags.agent, cli.open_journal, approve)
         # A resume goes on with these limits, even if config.json has changed.
         limits = cli.project.config(flags.agent).overridden_by(flags).said("limit")
-        self.settings = replace(settings, **limits)
+        self.settings = replace(settings, is_pinned=True, **limits)
         self.terminal.expect(self.runner)
         self.was_terminated = False
 
@@ -18185,6 +18202,9 @@ def _flags_in_session(cli: _Invocation, session: str, agent: str | None) -> _Set
     return replace(cli.flags, agent=agent)
 
 
+_SLASH_COMMAND = r"/([\w-]*)(?: .*)?"
+
+
 class _Chat:
     """A conversation in the terminal, with its slash commands."""
 
@@ -18208,7 +18228,7 @@ class _Chat:
                 message = self._read_message()
                 if message.lower() in ("exit", "quit", "/exit", "/quit"):
                     return 0
-                command = re.fullmatch(r"/([\w-]*)(?: .*)?", message)
+                command = re.fullmatch(_SLASH_COMMAND, message)
                 name = command[1].lower() if command else ""
                 if name in self._commands():
                     self._commands()[name]()
@@ -18232,22 +18252,26 @@ class _Chat:
 
     def _read_message(self) -> str:
         """A line, with those that were pasted together with it, or that a backslash continues."""
-        terminal = self.driver.terminal
-        typed, _, terminal.typed_ahead = terminal.typed_ahead.rpartition("\n")
-        if typed.strip():
-            _say(f"> {typed}")
-            return typed.strip("\n").rstrip()
         lines: list[str] = []
+        while True:
+            line, has_more = self._read_line(". " if lines else "> ")
+            is_command = not lines and re.fullmatch(_SLASH_COMMAND, line)
+            is_pasted = has_more and not is_command
+            is_continued = line.endswith("\\") and not is_pasted
+            lines.append(line.removesuffix("\\") if is_continued else line)
+            if not (is_pasted or is_continued):
+                return re.sub(r"\r\n?", "\n", "\n".join(lines)).strip("\n").rstrip()
+
+    def _read_line(self, prompt: str) -> tuple[str, bool]:
+        """The next line, and whether another is there already."""
+        terminal = self.driver.terminal
+        line, is_whole, terminal.typed_ahead = terminal.typed_ahead.partition("\n")
+        if is_whole:
+            _say(prompt + line)
+            return line, "\n" in terminal.typed_ahead
         with redirect_stdout(self.cli.original_stdout):  # Only there does `input` edit lines.
-            while True:
-                begun = terminal.typed_ahead
-                terminal.typed_ahead = ""
-                line = begun + input(". " if lines else f"> {_printable(begun)}")
-                is_pasted = not _IS_WINDOWS and _is_readable(sys.stdin, 0.02)
-                is_continued = line.endswith("\\") and not is_pasted
-                lines.append(line.removesuffix("\\") if is_continued else line)
-                if not (is_pasted or is_continued):
-                    return re.sub(r"\r\n?", "\n", "\n".join(lines)).strip("\n").rstrip()
+            line += input(prompt + _printable(line))
+        return line, not _IS_WINDOWS and _is_readable(sys.stdin, 0.02)
 
     def _commands(self) -> dict[str, Callable[[], None]]:
         return {
@@ -18400,7 +18424,7 @@ def _resume_command(cli: _Invocation) -> int:
     stored = _Settings(**task.settings)
     move = cli.move_of(task)
     driver = _Driver(cli, cli.continuing(stored, move))
-    kept = replace(driver.settings, yes=stored.yes)  # A yes now is none next time.
+    kept = replace(driver.settings, yes=stored.yes)  # A --yes given now is for this resume only.
     store.take_up(run_id, move, kept.said())
     if cli.args.approve or cli.args.no:
         store.decide(run_id, approved=cli.args.approve)
@@ -18525,7 +18549,9 @@ def _serve_command(cli: _Invocation) -> int:
     _raise_file_limit()
     _tune_for_many_threads()
     journal = cli.open_journal()
-    agents = cli.stack.enter_context(_ServedAgents(cli.project, cli.flags, journal))
+    agents = cli.stack.enter_context(
+        _ServedAgents(cli.project, cli.flags, journal, bool(cli.args.project))
+    )
     jobs = _Jobs(agents, journal, cli.args.workers)
     with _Interrupt() as interrupt:
         cli.stack.callback(jobs.stop)
@@ -18893,11 +18919,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (PrometheusError, OSError) as error:
         is_einval = isinstance(error, OSError) and error.errno == 22 and not error.filename
         if isinstance(error, BrokenPipeError) or (_IS_WINDOWS and is_einval):
-            # The reader has gone. This keeps Python from complaining at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _silence(sys.stdout)  # The reader has gone.
             return 1
-        with suppress(OSError):  # The standard error may be what has failed.
-            _say(f"error: {_secrets.mask(str(error))}", "red")
+        _say(f"error: {_secrets.mask(str(error))}", "red")
         return 2 if isinstance(error, ConfigError) else 1
 
 

@@ -350,30 +350,28 @@ def test_a_line_typed_while_the_model_works_is_the_next_message_and_no_answer(se
     assert "not now" in server.requests[1]["messages"][-1]["content"]
 
 
-def test_half_a_line_is_no_part_of_the_answer_and_begins_the_next_message(serve, terminal, gate):
+def test_half_a_line_is_finished_as_the_next_message_and_not_as_the_answer(serve, terminal, gate):
     server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.")
     screen = terminal()
 
     typing_ahead(screen, server, gate, "yes")
-    screen.expect(QUESTION, "\n")
-    screen.expect("Done.")
-    screen.expect("> yes", "terday's too\n")
+    screen.expect(QUESTION, "terday's too\n")
+    screen.expect(QUESTION, "n\n")
     screen.expect("Noted.")
 
     assert (said(server), made()) == (["go", "yesterday's too"], [])
 
 
-def test_a_line_and_a_half_become_two_messages(serve, terminal, gate):
-    server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.", "Again.")
+def test_the_end_of_a_word_does_not_approve_and_a_slash_command_stands_alone(serve, terminal, gate):
+    server = serve(lambda request: gate.wait(60) and touch("a"), "Done.", "Noted.")
     screen = terminal()
 
-    typing_ahead(screen, server, gate, "no\nand th")
+    typing_ahead(screen, server, gate, "/cost\nand the librar")
     screen.expect(QUESTION, "y\n")
+    screen.expect(QUESTION, "n\n")
     screen.expect("Noted.")
-    screen.expect("> and th", "en this\n")
-    screen.expect("Again.")
 
-    assert (said(server), made()) == (["go", "no", "and then this"], ["a"])
+    assert (said(server), made()) == (["go", "and the library"], [])
 
 
 def test_a_line_typed_ahead_is_the_next_message_when_nothing_is_asked(serve, terminal, gate):

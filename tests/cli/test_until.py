@@ -56,7 +56,7 @@ def test_the_model_gets_the_end_of_a_long_output(serve):
     cli("run", "go", "--until", "seq 100000; echo the verdict >&2; exit 7", "--max-turns", 2)
 
     told = server.requests[1]["messages"][-1]["content"]
-    assert "100000\nthe verdict\n\n[This ran with read access" in told
+    assert "100000\nthe verdict\n[This ran with read access" in told
     assert "exit code 7" in told
     assert len(told) < 5000
 

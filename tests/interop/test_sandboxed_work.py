@@ -41,7 +41,7 @@ def either(request, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_SANDBOX", request.param)
 
 
-def test_a_model_fixes_a_bug_tests_it_on_a_port_and_commits_in_a_subfolder_unasked(serve, home, monkeypatch):
+def test_a_model_fixes_a_bug_tests_it_on_a_port_and_commits_unasked(serve, home, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     top = home / "shop"
     make({"pyproject.toml": '[tool.pytest.ini_options]\npython_files = ["check_*.py"]\n', "web/index.html": ""}, top)
@@ -52,13 +52,13 @@ def test_a_model_fixes_a_bug_tests_it_on_a_port_and_commits_in_a_subfolder_unask
     server = serve(
         calls(("run_command", {"command": "git status --short; grep -r KEY . | rev"})),
         test,
-        calls(("edit_file", {"path": "shop.py", "old": "price + count", "new": "price * count"})),
+        calls(("edit_file", {"path": "backend/shop.py", "old": "price + count", "new": "price * count"})),
         test,
         calls(("run_command", {"command": "git add -A && git commit -m 'Multiply'"})),
         "Fixed.",
     )
 
-    process = spawn("run", "Fix the total.", "--allow", "write", cwd=top / "backend")
+    process = spawn("run", "Fix the total.", "--allow", "write", cwd=top)
 
     assert process.communicate(timeout=120) == ("Fixed.\n", "")
     looked, failing, _, passing, _ = (m["content"] for m in server.requests[-1]["messages"] if m["role"] == "tool")

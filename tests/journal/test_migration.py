@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from prometheus import Journal, JournalError
-from support import cli, write_agent
+from support import DEAD_URL, cli, write_agent
 from support.served_project import Project
 from support.stored_journals import install_busy_journal
 from support.troubles import prompt_of, rows
@@ -75,7 +75,8 @@ def test_prune_spares_the_unended_jobs_and_their_sessions(path):
 @pytest.mark.parametrize("version", FORMATS)
 def test_a_server_finishes_the_accepted_work(version, tmp_path):
     with Project(tmp_path) as project:
-        install_busy_journal(version, tmp_path)
+        # From format 3 on, a conversation from the command line stays with its server.
+        install_busy_journal(version, tmp_path, DEAD_URL if version < 3 else project.model.url)
         project.agent("Remote")
         server = project.serve()
         server.post(f"/runs/{server.run_of('Launch it.')['run_id']}/approve")

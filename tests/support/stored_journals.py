@@ -17,14 +17,14 @@ def journal_v1_with_subagents():
     return (REPO / "tests/data/journal_v1_subagents.sql").read_text()
 
 
-def install_busy_journal(version, project):
+def install_busy_journal(version, project, base_url=DEAD_URL):
     """Give a project the journal that tests/data/write_journal.py made in this format, and the files that it edited."""
     script = (REPO / f"tests/data/journal_v{version}_busy.sql").read_text()
     path = project / ".prometheus/journal.db"
     path.parent.mkdir(0o700)
     path.touch(0o600)
     with contextlib.closing(sqlite3.connect(path)) as database:
-        database.executescript(script.replace("/project", str(project)).replace("http://127.0.0.1:9/v1", DEAD_URL))
+        database.executescript(script.replace("/project", str(project)).replace("http://127.0.0.1:9/v1", base_url))
     (project / "notes.txt").write_bytes(b"warm\r\nlight\r\n")
     (project / "new").mkdir()
     (project / "new/torch.txt").write_text("lit")
