@@ -721,31 +721,37 @@ _NAME_ABOUT_A_SECRET = (
     r"|^(NEXT|NEXT_PAGE|PAGE|(NEXT_)?CONTINUATION|PAGINATION)_TOKEN$"
 )
 _PASSWORD_NAME = r"(?i)(PASS(WORD|WD|PHRASE)?|PWD|SECRET([_-]?KEY)?)$"
-# In each of these, the group that has matched last is the value.
-_NAME = (
-    r"""(?<![\w-])([\w-]{3,80})(?:\\?["']?[ \t]*[:=]>?[ \t]*|["'],\s*(?=["'])|(?<=password) +)"""
+# The end of a name that may be a secret's, in small letters, and what leads from it to its value.
+# A pattern that starts with plain words is found five times as fast as one for any name.
+_NAME_END = (
+    r"((?:key|token|secret|pass|pw|credential|auth|cookie|pat|dsn)[\w-]{0,60})"
+    r"""(?:\\?["']?[ \t]{0,40}[:=]>?[ \t]*|["'],\s*(?=["'])|(?<=password) +|>)"""
 )
+# In each of the next four, the group that has matched last is the value.
 _VALUE = (
     r"""(?i)\\?["'](?:(?:Bearer|Basic|Token) )?([^"'\n]{8,4096}?)\\?["']"""
     r"""|(?:(?:Bearer|Basic|Token) )?((?:[^\s"'`,;&()\[\]{}<>\\]|&(?![\w-]+=)){8,4096})"""
-    r"""(?![^\s"'`,;&)\]}<>\\])"""  # Before a bracket, it is code.
 )
-_DOTENV_LINE = r"""(?m)^(?:export )?([A-Z][A-Z\d_]*)=([^\s'"#$](?:(?! #)[^\r\n;])*[^\s;])"""
+_DOTENV_VALUE = r"""([^\s'"#$](?:(?! #)[^\r\n;]){6,4096}[^\s;])"""  # It may hold any character.
 _PREFIXED_KEY = (
-    r"(?<![\w-])((?:sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-"
-    r"|A[KS]IA(?=[A-Z\d]{16}\b)|AIza|GOCSPX-|ya29\.|hf_|npm_|pypi-|gsk_|xai-|SG\.|shp(?:at|ss)_"
-    r"|dop_v1_|eyJ[\w-]{8,500}\.eyJ)[\w-]{16,}(?:\.[\w-]{16,})?)"
-)
-# A port and then a separator, as in a table's row, is no password.
-_URL_PASSWORD = (
-    r"""://([\w.%+~-]*):(?!\d+[,;|?#&\\<>)\]])([^\s/'"]{1,500})@(?!sha256:)(?=[\w\[{$<%])"""
+    r"((?:sk-|sk_live_|sk_test_|rk_live_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|xai-"
+    r"|A[KS]IA(?=[A-Z\d]{16}\b)|AIza|GOCSPX-|ya29\.|hf_|npm_|pypi-|gsk_|SG\.|shp(?:at|ss)_|dop_v1_"
+    r"|eyJ[\w-]{8,500}\.eyJ)[\w-]{16,}(?:\.[\w-]{16,})?)"
 )
 _URL_SECRET = (  # a token as the user, a webhook's path, a bot's token, or a signature
     r"(?i)://([\w-]{20,})@"
     r"|(?:://hooks?\.[\w.]+|/(?:web)?hooks?(?:b2)?)/([\w/@%-]{16,})"
     r"|/bot(\d+:[\w-]+)|[?&](?:code|sig|(?:X-\w+-)?signature)=([\w%+/=-]{16,})"
 )
+# A port and then a separator, as in a table's row, is no password.
+_URL_PASSWORD = (
+    r"""://([\w.%+~-]*):(?!\d+[,;|?#&\\<>)\]])([^\s/'"]{1,500})@(?!sha256:)(?=[\w\[{$<%])"""
+)
 _PLACEHOLDER = r"(?i).*[{}<>*\[].*|\$\w+|%s|%\(\w+\)s|pass(word|wd)?|pwd?|secret|x+|\.+"
+_NO_WORD = (  # digits among letters, too long a run of one kind, no vowel, or the id of an AWS key
+    r"[A-Za-z]\d+[A-Za-z]+\d|^(?=\D*\d)[a-z\d]{16}|\d{9}|[a-z]{24}|[A-Z]{24}"
+    r"|[^\WaeiouyAEIOUY\d]{7}|^A[KS]IA.{16}$"
+)
 _PRIVATE_KEY_BODY = (
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----"
     r"((?:(?:\s|\\[nr])+[\w+/=]{16,})+(?:(?:\s|\\[nr])+[\w+/=]+(?=(?:\s|\\[nr])+-----))?)"
@@ -765,12 +771,14 @@ def _is_more_than_words(value: str, is_password: bool = False) -> bool:
     People choose passwords themselves, so there two digits or a symbol are enough.
     """
     may_be_chosen = is_password and not re.search(r"[\s/{<]|^\$\w+$", value)
-    if may_be_chosen and re.search(r"\d\D*\d|\w[!@#$%^&*+?~]", value):
+    if may_be_chosen and re.search(r"[A-Za-z]\d\D*\d|\d\d[A-Za-z]|^\d+$|\w[!@#$%^&*+?~]", value):
+        return True
+    if len(re.findall(r"(?=[A-Za-z]\d|\d[A-Za-z])", value)) >= 4:
         return True
     for part in re.findall(r"[A-Za-z\d]{6,}", value):
         pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", part)
         is_jumbled = len(pieces) >= 5 and len(part) < 3 * len(pieces)
-        if is_jumbled or re.search(r"[A-Za-z]\d+[A-Za-z]+\d|\d{9}|[a-z]{24}|[A-Z]{16}", part):
+        if is_jumbled or re.search(_NO_WORD, part):
             return not value.isdecimal()
     return False
 
@@ -795,15 +803,24 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
 
 def _marked_values(text: str) -> Iterator[tuple[str, re.Match[str]]]:
     """The values that something marks as secret, each with its name if it has one."""
-    for pattern in (_PREFIXED_KEY, *([_URL_SECRET] if "://" in text else [])):
-        yield from (("", value) for value in re.finditer(pattern, text))
-    for name in re.finditer(_NAME, text):
-        is_marking = _is_secret_variable(name[1]) or name[1].lower() == "pwd"
-        if is_marking and (value := re.compile(_VALUE).match(text, name.end())):
-            yield name[1], value
-    for line in re.finditer(_DOTENV_LINE, text):  # There, a value may hold any character.
-        if _is_secret_variable(line[1]) and len(line[2]) >= 8:
-            yield line[1], line
+    for key in re.finditer(_PREFIXED_KEY, text):
+        if not text[max(key.start() - 1, 0) : key.start()].isalnum():
+            yield "", key
+    for url in re.finditer(r"://\S+", text):
+        yield from (("", value) for value in re.compile(_URL_SECRET).finditer(text, *url.span()))
+    position = 0
+    small = text.encode("ascii", "replace").decode().lower()  # It is as long as the text.
+    for end in re.finditer(_NAME_END, small):
+        before = text[max(end.start() - 80, 0) : end.end(1)]
+        name = re.split(r"[^\w-]", before)[-1]
+        if end.end() >= position and (_is_secret_variable(name) or name.lower() == "pwd"):
+            starts_line = before.rpartition("\n")[2].removeprefix("export ") == name
+            is_dotenv = starts_line and name.isupper() and end[0].endswith("=")
+            for pattern in (_VALUE, _DOTENV_VALUE) if is_dotenv else (_VALUE,):
+                if value := re.compile(pattern).match(text, end.end()):
+                    position = value.end()
+                    if not text.startswith(("(", "[", "{"), position):  # That would be code.
+                        yield name, value
 
 
 def _secrets_in(text: str) -> set[str]:
