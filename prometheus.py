@@ -725,7 +725,9 @@ _PASSWORD_NAME = r"(?i)(PASS(WORD|WD|PHRASE)?|PWD|SECRET([_-]?KEY)?)$"
 # A pattern that starts with plain words is found five times as fast as one for any name.
 _NAME_END = (
     r"((?:key|token|secret|pass|pw|credential|auth|cookie|pat|dsn)[\w-]{0,60})"
-    r"""(?:\\?["']?[ \t]{0,40}[:=]>?[ \t]*|["'],\s*(?=["'])|(?<=password) +|>)"""
+    r"""(?:\\?["']?\]?(?:: str)?[ \t]{0,40}(?:[:?]?=>?|:|\|\|)[ \t]*"""  # code and settings
+    r"""|["']?\s{1,40}value[:=] ?|>"""  # Kubernetes and XML
+    r"""|["'],\s*(?=["'])| (?=[^\s:=]))"""  # arguments
 )
 # In each of the next four, the group that has matched last is the value.
 _VALUE = (
@@ -748,6 +750,11 @@ _URL_PASSWORD = (
     r"""://([\w.%+~-]*):(?!\d+[,;|?#&\\<>)\]])([^\s/'"]{1,500})@(?!sha256:)(?=[\w\[{$<%])"""
 )
 _PLACEHOLDER = r"(?i).*[{}<>*\[].*|\$\w+|%s|%\(\w+\)s|pass(word|wd)?|pwd?|secret|x+|\.+"
+_WORD_WITH_DIGITS = r"(?i)(?<![a-z\d])(sha\d{1,3}|base\d\d|b64|md5|utf\d\d?|oauth\d)(?!\d)"
+_CHOSEN_PASSWORD = (  # It is no phrase, path, template, variable or version.
+    r"(?!.*[\s/{<]|\$\w+$|[\^~]\d|[A-Z\d]*_[A-Z\d_]*$|\w+\.\w+_)"
+    r"(\d+$|.*([A-Za-z]\d\D*\d|\d\d[A-Za-z]|\w[!@#$%^&*+?~]+\w|\d[A-Za-z]*[!@#$%^&*+?~]))"
+)
 _NO_WORD = (  # digits among letters, too long a run of one kind, no vowel, or the id of an AWS key
     r"[A-Za-z]\d+[A-Za-z]+\d|^(?=\D*\d)[a-z\d]{16}|\d{9}|[a-z]{24}|[A-Z]{24}"
     r"|[^\WaeiouyAEIOUY\d]{7}|^A[KS]IA.{16}$"
@@ -770,8 +777,8 @@ def _is_more_than_words(value: str, is_password: bool = False) -> bool:
 
     People choose passwords themselves, so there two digits or a symbol are enough.
     """
-    may_be_chosen = is_password and not re.search(r"[\s/{<]|^\$\w+$", value)
-    if may_be_chosen and re.search(r"[A-Za-z]\d\D*\d|\d\d[A-Za-z]|^\d+$|\w[!@#$%^&*+?~]", value):
+    value = re.sub(_WORD_WITH_DIGITS, "-", value)
+    if is_password and re.match(_CHOSEN_PASSWORD, value):
         return True
     if len(re.findall(r"(?=[A-Za-z]\d|\d[A-Za-z])", value)) >= 4:
         return True
@@ -813,14 +820,26 @@ def _marked_values(text: str) -> Iterator[tuple[str, re.Match[str]]]:
     for end in re.finditer(_NAME_END, small):
         before = text[max(end.start() - 80, 0) : end.end(1)]
         name = re.split(r"[^\w-]", before)[-1]
-        if end.end() >= position and (_is_secret_variable(name) or name.lower() == "pwd"):
+        if end.end() >= position and _marks_its_value(name, text[end.end(1) : end.end()]):
             starts_line = before.rpartition("\n")[2].removeprefix("export ") == name
-            is_dotenv = starts_line and name.isupper() and end[0].endswith("=")
+            is_dotenv = starts_line and name.isupper() and end[0] == f"{end[1]}="
             for pattern in (_VALUE, _DOTENV_VALUE) if is_dotenv else (_VALUE,):
                 if value := re.compile(pattern).match(text, end.end()):
                     position = value.end()
-                    if not text.startswith(("(", "[", "{"), position):  # That would be code.
+                    is_code = re.fullmatch(r"[\w.]+[(\[{]", text[value.start() : position + 1])
+                    # A field that is only named "key" mostly holds a short id or a path.
+                    is_id = name in ("key", "Key") and not re.search(r"^[^/]{22,}$", value[0])
+                    if not (is_code or is_id):
                         yield name, value
+
+
+def _marks_its_value(name: str, separator: str) -> bool:
+    if separator == " ":  # In prose, any word may follow. These are a flag, a Dockerfile or .netrc.
+        return bool(re.fullmatch(r"--.*|[A-Z]+_.*|password", name)) and _is_secret_variable(name)
+    return (_is_secret_variable(name) or name.lower() == "pwd") and (name, separator) != (
+        "PASS",
+        ": ",
+    )
 
 
 def _secrets_in(text: str) -> set[str]:
