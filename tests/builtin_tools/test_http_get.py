@@ -11,7 +11,7 @@ import pytest
 
 import prometheus
 from prometheus import AgentRunner, ScriptedModel, ToolCall, builtin_tools
-from support import calls, cli
+from support import DEAD_URL, calls, cli, spawn
 from support.builtin_calls import make, told, use
 
 
@@ -274,3 +274,26 @@ def test_a_url_in_the_instructions_is_not_one_that_the_user_wrote(site, public):
     result = AgentRunner(model, builtin_tools(".", agents_md=True)).run("go")
 
     assert (result.stop_reason, site.asked) == ("needs_approval", [])
+
+
+@pytest.mark.parametrize("variable", ["", "no_proxy", "http_proxy", "HTTPS_PROXY"])
+def test_a_site_that_is_down_is_a_plain_error_that_mentions_a_proxy_if_one_is_set(site, monkeypatch, caplog, variable):
+    if variable:
+        monkeypatch.setenv(variable, site.url)
+
+    result = use("http_get", allow_hosts=["127.0.0.1"], url=DEAD_URL)
+
+    assert result.startswith(f"error: {DEAD_URL} can't be reached: ")
+    assert ("http_get does not use" in result) == (variable in ("http_proxy", "HTTPS_PROXY"))
+    assert not [record for record in caplog.records if record.exc_info]
+    assert not site.asked
+
+
+def test_a_site_that_is_down_puts_no_traceback_in_the_trace(serve):
+    server = serve(calls(("http_get", {"url": DEAD_URL})), "done")
+
+    out, err = spawn("run", "go", "--model-name", "m", "--allow-host", "127.0.0.1", "-v").communicate()
+
+    assert out == "done\n"
+    assert "can't be reached" in server.results()[0]
+    assert "Traceback" not in err

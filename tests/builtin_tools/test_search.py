@@ -1,4 +1,4 @@
-"""search_files: patterns, globs, and what git ignores."""
+"""search_files: patterns and globs."""
 
 import os
 import random
@@ -8,15 +8,11 @@ import threading
 import pytest
 
 from support import calls, spawn
-from support.builtin_calls import git, make, use
+from support.builtin_calls import make, use
 
 
 def listed(**arguments):
     return set(use("search_files", pattern="", **arguments).split("\n")) - {"no matches"}
-
-
-def seen_by_git():
-    return set(git("ls-files", "-z", "--others", "--exclude-standard").split("\0")) - {""}
 
 
 def test_matches_come_with_path_and_line_and_only_from_text_files():
@@ -117,9 +113,9 @@ def test_a_pattern_that_never_ends_can_be_cancelled():
     assert re.match("error|cancelled", use("search_files", pattern="(a+)+$", cancel=cancel))
 
 
-def test_a_gitignore_with_many_stars_does_not_hang_the_run(serve):
-    make({".gitignore": "*a" * 14 + "*b\n", "a" * 60: ""})
-    serve(calls(("search_files", {"pattern": ""})), "done")
+def test_a_glob_with_many_stars_does_not_hang_the_run(serve):
+    make({"a" * 60: ""})
+    serve(calls(("search_files", {"pattern": "", "glob": "*a" * 14 + "*b"})), "done")
     with spawn("run", "look around", "--model-name", "m") as process:
         try:
             assert process.communicate(timeout=20)[0] == "done\n"
@@ -127,63 +123,18 @@ def test_a_gitignore_with_many_stars_does_not_hang_the_run(serve):
             process.kill()
 
 
-def test_rules_from_above_and_from_the_repository_count_in_a_subfolder():
-    git("init")
-    make({".gitignore": "*.log\n", ".git/info/exclude": "*.tmp\n", "sub/.gitignore": "!keep.log\n.gitignore\n"})
-    make(dict.fromkeys(["sub/a.log", "sub/keep.log", "sub/b.tmp"], ""))
+def test_without_a_repository_dependency_folders_are_skipped_and_named():
+    make(dict.fromkeys(["a", "build/b", "web/node_modules/c", "env/pyvenv.cfg", "__pycache__/d"], "needle"))
+    make({".gitignore": "build/\n"})
 
-    assert listed(path="sub") == {"sub/keep.log"}
+    *found, note = use("search_files", pattern="needle").split("\n")
 
-
-def test_an_ignored_folder_is_searched_when_it_is_named():
-    git("init")
-    make({".gitignore": "build/\n", "build/a": ""})
-
-    assert listed(path="build") == {"build/a"}
+    assert found == ["a:1:needle", "build/b:1:needle"]
+    assert note.endswith("skipped: __pycache__, env, node_modules.]")
 
 
-@pytest.mark.parametrize(
-    "rules",
-    [
-        "\ufeff*.log\r\n!keep.log\r\n",
-        "#a\n\\!b\n",
-        "\\#a\n",
-        "*.log   \n",
-        "end\\ \n",
-        "sub/\n!sub/c.log\n",
-        "sub/*\n!sub/deep\n",
-        "*\n!*/\n!*.log\n",
-        "sub/**/\n",
-        "/**\n!sub\n",
-        "sub[!x]c.log\n",
-        "[[:digit:]]\n",
-        "[^a-z]\n",
-        "{7,d}\n",
-        "*b**/d\n",
-    ],
-)
-def test_the_corners_of_gitignore_are_read_as_git_reads_them(rules):
-    make(dict.fromkeys(["a.log", "keep.log", "#a", "!b", "end ", "7", "sub/c.log", "sub/deep/d"], ""))
-    make({".gitignore": rules})
-    git("init", "--template=")
+def test_finding_nothing_also_says_what_was_skipped_and_that_can_be_searched_by_name():
+    make({"node_modules/left/a": "needle"})
 
-    assert listed() == seen_by_git()
-
-
-def test_random_gitignore_files_hide_what_git_hides():
-    chance = random.Random(4)
-    names, parts = ["a", "b", "ab", "a.c"], ["a", "b", "ab", "*", "**", "?", "a*", "*b", "*.c", "[ab]", "[!a]", "a?c"]
-
-    def rule():
-        body = "/".join(chance.choices(parts, k=chance.choice([1, 1, 2, 3])))
-        return chance.choice(["", "", "!"]) + chance.choice(["", "", "/"]) + body + chance.choice(["", "", "/"])
-
-    for case in range(60):
-        for folder in ("", "a/"):
-            make({f"{case}/{folder}.gitignore": "\n".join(rule() for _ in range(chance.randint(1, 4)))})
-        for _ in range(8):
-            folders = chance.choices(names[:2], k=chance.randrange(4))
-            make({"/".join([str(case), *folders, chance.choice(names[2:])]): ""})
-    git("init", "--template=")
-
-    assert listed() == seen_by_git()
+    assert re.fullmatch(r"no matches\n\[.*skipped: node_modules\.]", use("search_files", pattern="needle"))
+    assert use("search_files", pattern="needle", path="node_modules") == "node_modules/left/a:1:needle"

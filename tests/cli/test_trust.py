@@ -12,7 +12,7 @@ import pytest
 
 from support import REPO, SCRIPT, Raw, calls, cli, spawn
 from support.builtin_calls import git, make
-from support.sandboxes import WITHOUT_NAMESPACES, commit, contents
+from support.sandboxes import commit, contents
 
 # -- A state folder from elsewhere
 
@@ -201,23 +201,3 @@ def test_check_says_which_sandbox_is_in_use(setting, word, monkeypatch):
 
     assert done.returncode == 0
     assert re.search(f"sandbox.*{word}", done.stdout)
-
-
-def without_namespaces(*words):
-    command = [*WITHOUT_NAMESPACES, sys.executable, "-m", "prometheus", *words]
-    return subprocess.run(command, env={**os.environ, "PYTHONPATH": str(REPO)}, capture_output=True, text=True)
-
-
-def test_check_says_landlock_where_the_kernel_refuses_namespaces():
-    assert re.search("sandbox.*Landlock", without_namespaces("check", "--model", "echo").stdout)
-
-
-def test_where_the_kernel_refuses_namespaces_a_command_runs_once_sees_no_secret_and_changes_nothing(serve):
-    make({"a": "text\n", "deep/er/.env": "hush"})
-    before = Path("a").stat()
-    server = serve(calls(("run_command", {"command": "cat a deep/er/.env; chmod +x a; touch a; rm a"})), "done")
-
-    assert without_namespaces("run", "go").stdout == "done\n"
-    result = server.requests[1]["messages"][-1]["content"]
-    assert (result.count("text"), result.count("hush")) == (1, 0)
-    assert Path("a").stat().st_ctime_ns == before.st_ctime_ns

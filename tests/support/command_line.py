@@ -23,11 +23,12 @@ def cli(*args):
     return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())
 
 
-def spawn(*args, **options):
-    """Start the command line as a process, from cached bytecode."""
+def spawn(*args, wrapper=(), **options):
+    """Start the command line as a process, from cached bytecode, as the last arguments of `wrapper`."""
     env = {**options.pop("env", os.environ), "PYTHONPATH": str(REPO)}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-m", "prometheus", *map(str, args)], env=env, **{**pipes, **options})
+    command = [*wrapper, sys.executable, "-m", "prometheus", *map(str, args)]
+    return subprocess.Popen(command, env=env, **{**pipes, **options})
 
 
 def until(condition, seconds=20):

@@ -84,6 +84,10 @@ class ModelServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
+    def results(self):
+        """The tools' results in the latest request."""
+        return [message["content"] for message in self.requests[-1]["messages"] if message["role"] == "tool"]
+
     def close(self):
         self.shutdown()
         self.server_close()

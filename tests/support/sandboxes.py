@@ -2,20 +2,35 @@
 
 import os
 import shlex
+import subprocess
 import sys
 
+from support import spawn
 from support.builtin_calls import git
 
 PYTHON = shlex.quote(sys.executable) + " -S"
 IDENTITY = "[user]\nname = Test\nemail = test@example.invalid\n"
 # A process id means nothing outside its namespace, but a lock is held for as long as any heir of this lives.
 HOLD = "exec 9> lock; flock 9; echo held >&9"
-# A user namespace in which the kernel refuses further ones. The limit is that namespace's own.
+# A user namespace in which the kernel refuses further ones. The limits are that namespace's own.
+# Its root needs no new user namespace to make the other kinds, so mount namespaces are refused too.
 WITHOUT_NAMESPACES = [
     *("unshare", "--user", "--map-root-user", "sh", "-c"),
-    'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"',
+    'echo 0 > /proc/sys/user/max_user_namespaces && echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"',
     "sh",
 ]
+
+
+def run_under(wrapper, *words):
+    """Run the command line as the last arguments of `wrapper`, with nobody to ask."""
+    with spawn(*words, wrapper=wrapper) as process:
+        out, err = process.communicate()
+    return subprocess.CompletedProcess(words, process.returncode, out, err)
+
+
+def with_mounts(script):
+    """A wrapper that first runs `script` in a mount namespace of its own, which nothing else sees."""
+    return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh"]
 
 
 def was_held():

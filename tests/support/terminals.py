@@ -23,6 +23,14 @@ class Terminal:
         os.close(slave)
         self.data, self.seen, self.ended = b"", 0, False
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        with self.process:
+            self.process.kill()
+        os.close(self.master)
+
     @staticmethod
     def take_control():
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)

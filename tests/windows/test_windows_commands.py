@@ -71,6 +71,19 @@ def test_a_command_asks_first_since_nothing_confines_it():
     assert not Path("ran.txt").exists()
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["LF", "CRLF"])
+@pytest.mark.parametrize("allow", ["read", "full"])
+def test_a_command_of_several_lines_is_refused_and_none_of_it_runs(allow, line_end):
+    result = use("run_command", allow=allow, command=f"echo a> a.txt{line_end}echo b> b.txt")
+
+    assert re.match("error:.*only the first line.*&&", result)
+    assert not list(Path().glob("*.txt"))
+
+
+def test_one_line_may_end_in_a_line_break():
+    assert use("run_command", allow="full", command="echo ran\n").split() == ["exit", "code", "0", "ran"]
+
+
 def paste(said):
     """Give cmd.exe the command that was printed."""
     command = re.search(r"^To go on: (.+?)( \(or --no\))?$", said, re.MULTILINE)[1]
