@@ -849,6 +849,9 @@ def _secrets_in(text: str) -> set[str]:
     return {value for value in values if len(value) >= 8 and _is_more_than_words(value, True)}
 
 
+_secrets_in_environment = functools.lru_cache(1)(_secrets_in)  # It seldom changes.
+
+
 @functools.lru_cache(1024)
 def _holds_secret(name: str, value: str) -> bool:
     return bool(re.search(_URL_PASSWORD, value)) or any(_secret_spans(f"{name}={value}"))
@@ -873,28 +876,29 @@ def _mask_cut_ends(text: str, secret: str) -> str:
     return text
 
 
+# The journals that this process has opened. No tool may touch them, and nor may we, but through
+# SQLite: closing any other handle of one would drop SQLite's locks on it.
+_journal_paths: set[Path] = set()
+
+
 class _Secrets:
     """The secrets of this process, and the masking of them."""
 
     def __init__(self) -> None:
-        self._keys: frozenset[str] = frozenset()  # It is replaced whole, as other threads read it.
-        self._lock = threading.Lock()
-        _after_fork(lambda: setattr(self, "_lock", threading.Lock()))
+        # Threads add to these sets at any time, so a loop goes over a copy.
+        self._keys: set[str] = set()
+        self._in_files: set[str] = set()
         self.model_keys: set[str] = set()
-        self._last_scan: tuple[dict[str, str], set[str]] = ({}, set())
-        self._in_files: frozenset[str] = frozenset()
         self._file_versions: dict[str, tuple[int, int]] = {}
 
     def remember(self, named: Mapping[str, str]) -> None:
         """From now on, mask the secrets among these headers or variables, which a server gets."""
         for name, value in named.items():
-            keys = _secrets_in(value)
+            self._keys |= _secrets_in(value)
             key = re.sub(r"(?i)^(Bearer|Basic|Token) ", "", value).strip()
             is_place = "://" in key or os.path.exists(key)
             if _is_secret_variable(name) and _is_real_key(key) and not is_place:
-                keys.add(key)
-            with self._lock:
-                self._keys |= keys
+                self._keys.add(key)
 
     def remember_file(self, path: str | Path, limit: int = _MAX_SECRET_FILE) -> None:
         """From now on, mask the secrets in the first `limit` characters of a settings file."""
@@ -904,17 +908,18 @@ class _Secrets:
             version = (status.st_ctime_ns, status.st_size)
             if not stat.S_ISREG(status.st_mode) or self._file_versions.get(path) == version:
                 return
+            if Path(path).resolve() in _journal_paths:
+                return
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                secrets = _secrets_in(file.read(limit))
-            with self._lock:
-                self._in_files |= secrets
-                self._file_versions[path] = version
+                self._in_files |= _secrets_in(file.read(limit))
+            self._file_versions[path] = version
 
     def withheld(self, is_confined: bool) -> list[str]:
         """The environment variables that a command does not get."""
         names = []
         for name, value in os.environ.items():
-            is_ours = name in _OWN_VARIABLES or (value in self.model_keys and _is_real_key(value))
+            is_a_models = value.strip() in self.model_keys and _is_real_key(value)
+            is_ours = is_a_models or name in _OWN_VARIABLES
             is_named_so = _is_secret_variable(name) and not name.endswith("_URL")
             if is_ours or (is_confined and (is_named_so or _holds_secret(name, value))):
                 names.append(name)
@@ -922,7 +927,7 @@ class _Secrets:
 
     def mask(self, text: str) -> str:
         """`text` without the keys that this process sends to servers."""
-        for key in self._keys:
+        for key in self._keys.copy():
             text = text.replace(key, _MASK)
         return text
 
@@ -936,11 +941,12 @@ class _Secrets:
 
     def may_be_in(self, encoded: str) -> bool:
         """Whether JSON text may hold one of the keys that this process sends to servers."""
-        return any(_dumps(key)[1:-1] in encoded for key in self._keys)
+        return any(_dumps(key)[1:-1] in encoded for key in self._keys.copy())
 
     def mask_result(self, text: str) -> str:
         """A tool's result without any secret that we know of, or can tell by its shape."""
-        secrets = [*self._in_environment(), *self._keys, *self._in_files]
+        environment = "\n".join(map("=".join, os.environ.items()))
+        secrets = _secrets_in_environment(environment) | self._keys | self._in_files
         for secret in sorted(secrets, key=len, reverse=True):
             text = _mask_cut_ends(text.replace(secret, _MASK), secret)
         pieces = []
@@ -950,14 +956,6 @@ class _Secrets:
                 pieces += [text[position:start], _MASK]
             position = max(position, end)
         return "".join([*pieces, text[position:]])
-
-    def _in_environment(self) -> set[str]:
-        environment = os.environ.copy()
-        scanned, secrets = self._last_scan
-        if environment != scanned:
-            secrets = _secrets_in("\n".join(map("=".join, environment.items())))
-            self._last_scan = (environment, secrets)
-        return secrets
 
 
 _secrets = _Secrets()
@@ -6457,9 +6455,6 @@ def _folder_around(journal: Path) -> Path:
     return journal.parents[1] if journal.parent.name == _STATE else journal.parent
 
 
-_journal_paths: set[Path] = set()  # All that this process has opened. No tool may touch them.
-
-
 class _StoredWrite(NamedTuple):
     """How to get a file's earlier content from the one that a write gave it.
 
@@ -8986,15 +8981,13 @@ _SIGKILL = 9
 
 _LANDLOCK_CREATE_RULESET_VERSION = 1
 _LANDLOCK_RULE_PATH_BENEATH = 1
-_LANDLOCK_RIGHTS = {
-    "execute": 1 << 0,
-    "write_file": 1 << 1,
-    "read_file": 1 << 2,
-    "read_dir": 1 << 3,
-    "make_devices": 1 << 6 | 1 << 11,
-    "truncate": 1 << 14,  # It is the last of those that version 3 knows.
-    "resolve_unix": 1 << 16,  # from version 9
-}
+_ACCESS_EXECUTE = 1 << 0
+_ACCESS_WRITE_FILE = 1 << 1
+_ACCESS_READ_FILE = 1 << 2
+_ACCESS_READ_DIR = 1 << 3
+_ACCESS_MAKE_DEVICES = 1 << 6 | 1 << 11
+_ACCESS_TRUNCATE = 1 << 14  # It is the last of those that version 3 knows.
+_ACCESS_RESOLVE_UNIX = 1 << 16  # from version 9
 _LANDLOCK_SCOPE_SOCKETS_AND_SIGNALS = 0b11  # from version 6
 
 _STAND_IN = "# This file may hold secrets, so it is hidden from this command.\n"
@@ -9191,9 +9184,10 @@ def _make_mount_point(source: str, target: str) -> None:
 
 
 def _mount_system_folders(root: str) -> None:
-    """Give the new root a /proc of its own, and a /dev with only what is harmless."""
+    """Give the new root a /proc and a /tmp of its own, and a /dev with only what is harmless."""
     for folder, kind, options in (
         ("/proc", "proc", None),
+        ("/tmp", "tmpfs", None),
         ("/dev/shm", "tmpfs", None),
         ("/dev/pts", "devpts", "newinstance,ptmxmode=0666"),
     ):
@@ -9216,9 +9210,6 @@ def _mount_view(view: _Json) -> None:
     with open(stand_in, "wb") as file:
         file.write(_STAND_IN.encode())
     os.mkdir(f"{root}/dev/empty")
-    if view["has_tmp"]:
-        os.mkdir(f"{root}/tmp")
-        _libc("mount", "tmpfs", f"{root}/tmp", "tmpfs", 0, None)
     for link, target in view["links"]:
         os.makedirs(os.path.dirname(root + link), exist_ok=True)
         os.symlink(target, root + link)
@@ -9239,17 +9230,15 @@ def _restrict_files(version: int, rules: list[tuple[str, str]]) -> None:
     """Give up all files but those in `rules`, each of which may "list", "read" or "write"."""
     import struct
 
-    rights = _LANDLOCK_RIGHTS
-    handled = (rights["truncate"] << 1) - 1 | (rights["resolve_unix"] if version >= 9 else 0)
-    for_files = rights["execute"] | rights["write_file"] | rights["read_file"] | rights["truncate"]
+    handled = (_ACCESS_TRUNCATE << 1) - 1 | (_ACCESS_RESOLVE_UNIX if version >= 9 else 0)
+    for_files = _ACCESS_EXECUTE | _ACCESS_WRITE_FILE | _ACCESS_READ_FILE | _ACCESS_TRUNCATE
     allowed = {
-        "list": rights["read_dir"],
-        "read": rights["read_dir"] | rights["read_file"] | rights["execute"],
-        "write": handled & ~rights["make_devices"],
+        "list": _ACCESS_READ_DIR,
+        "read": _ACCESS_READ_DIR | _ACCESS_READ_FILE | _ACCESS_EXECUTE,
+        "write": handled & ~_ACCESS_MAKE_DEVICES,
     }
-    attributes = struct.pack("Q", handled)
-    if version >= 6:
-        attributes += struct.pack("QQ", 0, _LANDLOCK_SCOPE_SOCKETS_AND_SIGNALS)
+    scopes = _LANDLOCK_SCOPE_SOCKETS_AND_SIGNALS if version >= 6 else 0
+    attributes = struct.pack("3Q", handled, 0, scopes)  # An older kernel takes trailing zeros.
     ruleset = _syscall("landlock_create_ruleset", attributes, len(attributes), 0)
     for path, kind in rules:
         try:
@@ -9280,10 +9269,9 @@ def _restrict_syscalls(has_namespaces: bool, freezes_metadata: bool) -> None:
     pretend = (0x06, 0, 0, 0x00050000)  # The call does nothing, and succeeds.
     load_number = (load, 0, 0, 0)
     load_architecture = (load, 0, 0, 4)
+    load_first_argument = (load, 0, 0, 16)
+    load_second_argument = (load, 0, 0, 24)
     first_x32_number = 1 << 30
-
-    def load_argument(index: int) -> Any:
-        return (load, 0, 0, 16 + 8 * index)
 
     def when(value: int | None, *steps: Any) -> list[Any]:
         return [] if value is None else [(if_equal, 0, len(steps), value), *steps]
@@ -9301,17 +9289,17 @@ def _restrict_syscalls(has_namespaces: bool, freezes_metadata: bool) -> None:
         program += on_call(name, deny)
     if has_namespaces:  # There, these reach only the command's own loopback and files.
         families = [_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6, _socket.AF_NETLINK]  # type: ignore[attr-defined, unused-ignore]
-        program += on_call("socket", load_argument(0), *among(families, allow, deny))
+        program += on_call("socket", load_first_argument, *among(families, allow, deny))
     else:  # A pair of these types can't be aimed elsewhere.
         pairs = among([_socket.SOCK_STREAM, _socket.SOCK_SEQPACKET], allow, deny)
         program += on_call("socket", deny)
-        program += on_call("socketpair", load_argument(1), (mask, 0, 0, 0xF), *pairs)
+        program += on_call("socketpair", load_second_argument, (mask, 0, 0, 0xF), *pairs)
     if freezes_metadata:
         # `touch` and `cp` make these calls on the file that they have just made in $TMPDIR.
         program += on_call("fchmod", pretend)
-        program += on_call("utimensat", load_argument(1), *among([0], pretend, deny))
+        program += on_call("utimensat", load_second_argument, *among([0], pretend, deny))
         set_flags = [0x40086602, 0x401C5820]  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR
-        program += on_call("ioctl", load_argument(1), *among(set_flags, deny, allow))
+        program += on_call("ioctl", load_second_argument, *among(set_flags, deny, allow))
         for name in (*_SYSCALLS, *_MACHINE_SYSCALLS):
             if any(word in name for word in ("chmod", "chown", "utime", "xattr", "setattr")):
                 program += on_call(name, deny)
@@ -9327,7 +9315,10 @@ def _drop_capabilities(is_root: bool) -> None:
 
     kept = _CAP_DAC_OVERRIDE if is_root else 0
     header = struct.pack("Ii", _CAPABILITY_VERSION_3, 0)
-    _libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    try:
+        _libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    except PermissionError:  # In a container, root may not have it.
+        _libc("capset", header, bytes(24))
 
 
 # == 15. Workspace ================================================================================
@@ -9400,7 +9391,6 @@ def _is_named_as_secret(path: Path) -> bool:
 
 def _holds_private_key(path: str | Path) -> bool:
     with suppress(OSError):
-        # Closing a handle of a journal would drop SQLite's locks on it.
         if os.path.isfile(path) and Path(path) not in _journal_paths:
             with open(path, "rb", buffering=0) as file:
                 return bool(re.match(_PRIVATE_KEY, file.read(1024)))
@@ -9416,7 +9406,7 @@ def _replaces_a_module(path: Path) -> bool:
     module = _folded(path.relative_to(runner.parent).parts[0]).partition(".")[0]
     if module in (runner.stem, "__future__", "pydantic"):
         return True
-    return not _set_aside and module in (*sys.stdlib_module_names, "org")  # `copy` tries org.
+    return not _set_aside and module in (*sys.stdlib_module_names, "org")  # `copy` imports `org`.
 
 
 class _Survey:
@@ -9544,9 +9534,8 @@ class _Workspace:
 
     def locate(self, path: str) -> Path:
         """The real path for one that the model gave. Raises ToolError if it is off limits."""
-        real = self.check_readable(path)
         self.learn_secrets()
-        return real
+        return self.check_readable(path)
 
     def check_readable(self, path: str | Path) -> Path:
         given = self.root / os.path.expanduser(path)
@@ -9556,6 +9545,7 @@ class _Workspace:
             raise ToolError(f"{path} is outside the workspace. Use a path within {self.root}.")
         has_secret_name = self._has_secret_name(given) or self._has_secret_name(real)
         is_hidden = any(_is_within(real, hidden) for hidden in self._hidden_near(real))
+        is_hidden |= str(real) in (self._secret_files or ())  # A link to it may have such a name.
         if has_secret_name or is_hidden or _holds_private_key(real):
             raise ToolError(f"{path} is refused: it may hold secrets. Go on without it.")
         return real
@@ -9665,15 +9655,15 @@ class _Workspace:
         """Whether what is written to `path` could later run outside the sandbox."""
         real = self.locate(path)
         names = {_folded(name) for name in (*self.parts(real), *self.parts(self.root / path))}
-        places = {*self.code, *(_real_path(self.root / name) for name in _CODE_FOLDERS)}
-        instructions = [self.root / name for name in (*_INSTRUCTION_FILES, *_SKILL_FOLDERS)]
+        at_root = (*_CODE_FOLDERS, *_INSTRUCTION_FILES, *_SKILL_FOLDERS)
+        places = [*self.code, *(self.root / name for name in at_root)]
         for name in _SKILL_FOLDERS:
             for skill in _entries(self.root / name):
-                instructions += [Path(skill), Path(skill, "SKILL.md")]
-        places.update(map(_real_path, instructions))  # Any of them may be a link.
+                places += [Path(skill), Path(skill, "SKILL.md")]
         if repository := _Repository.around(self.root):
-            places.update(repository.hooks_and_config())
-        is_in_place = any(_is_within(real, place) for place in places)
+            places += repository.hooks_and_config()
+        # Any of them may be a link.
+        is_in_place = any(_is_within(real, _real_path(place)) for place in places)
         return is_in_place or not names.isdisjoint(_CODE_FOLDERS) or _replaces_a_module(real)
 
     def walk(self, start: tuple[str, ...], skipped: set[str]) -> Iterator[tuple[str, ...]]:
@@ -9682,7 +9672,7 @@ class _Workspace:
         Where git can't say what it ignores, dependency folders are left out, and put in `skipped`.
         """
         first = self.root.joinpath(*start)
-        hidden = set(map(str, self._hidden_near(first)))
+        hidden = set(map(str, (*self._hidden_near(first), *(self._secret_files or ()))))
         repository = _Repository.around(first)
         if not (repository and repository.top.is_relative_to(self.root)):
             repository = self.repository()
@@ -9762,7 +9752,7 @@ class _Repository(NamedTuple):
 
     @classmethod
     def at(cls, top: Path) -> _Repository | None:
-        """The repository at `top`. A `.git` that points elsewhere must be owned up to there."""
+        """The repository at `top`. If `.git` points elsewhere, that place must point back to it."""
         marker = top / ".git"
         if os.path.isdir(marker) and not marker.is_symlink():
             return cls(top, marker, marker)
@@ -9781,16 +9771,18 @@ class _Repository(NamedTuple):
         if not program:
             return None
         options = ["-c", "core.fsmonitor=", "-c", "safe.directory=*", "--literal-pathspecs"]
-        done = subprocess.run(
-            [program, *options, "-C", self.top, "ls-files", "-z", *args],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env={name: value for name, value in os.environ.items() if not name.startswith("GIT_")},
-        )
-        return None if done.returncode else os.fsdecode(done.stdout).split("\0")[:-1]
+        env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        argv = [program, *options, "-C", self.top, "ls-files", "-z", *args]
+        with suppress(subprocess.SubprocessError):
+            nothing = subprocess.DEVNULL
+            listing = subprocess.check_output(
+                argv, stdin=nothing, stderr=nothing, env=env, timeout=60
+            )
+            return os.fsdecode(listing).split("\0")[:-1]
+        return None
 
     def tracked(self, paths: Sequence[str | Path]) -> set[str]:
-        """The tracked files at or below `paths`. One that a command added unread does not count."""
+        """The tracked files at or below `paths`, unless git has only a stand-in or nothing."""
         import hashlib
 
         blobs = [f"blob {len(text)}\0{text}".encode() for text in (_STAND_IN, "")]
@@ -9840,7 +9832,8 @@ _SYSTEM_FOLDERS = "/usr /bin /sbin /lib /lib32 /lib64 /etc /nix /snap /sys"
 _SYSTEM_SECRETS = (
     "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssh /etc/ssl/private /etc/environment"
 )
-# The toolchains and the downloaded packages in a home folder. Credentials lie beside many of them.
+# The toolchains and the downloaded packages in a home folder, or where a variable has moved them.
+# Credentials lie beside many of them.
 _TOOLS_AT_HOME = """
     .config/git/ignore .config/git/attributes .local/lib .local/pipx/venvs .local/share/pipx/venvs
     .local/share/uv/python .local/share/uv/tools .local/share/virtualenvs .virtualenvs
@@ -9848,16 +9841,12 @@ _TOOLS_AT_HOME = """
     .cargo/bin .cargo/registry .cargo/git .cargo/config.toml go/pkg/mod .nvm/versions
     .local/share/pnpm .bun/install .m2/repository .gradle/caches .gradle/wrapper .sdkman/candidates
     .nuget/packages .gem/ruby .rbenv/versions
+    $CARGO_HOME/bin $CARGO_HOME/registry $CARGO_HOME/git $CARGO_HOME/config.toml $RUSTUP_HOME
+    $GOPATH/pkg/mod $GOMODCACHE $JAVA_HOME $GOROOT $XDG_CONFIG_HOME/git/ignore
 """
-_TOOLS_BY_VARIABLE = {
-    "CARGO_HOME": "bin registry git config.toml",
-    "RUSTUP_HOME": ".",
-    "GOPATH": "pkg/mod",
-    "GOMODCACHE": ".",
-    "JAVA_HOME": ".",
-    "GOROOT": ".",
-}
-_GIT_KEYS_THAT_RUN = r"fsmonitor|hooksPath|path|pager|editor|\w*command|clean|smudge|process|helper"
+_GIT_KEYS_THAT_RUN = (  # We ourselves read the file that the last names, and show it to commands.
+    r"fsmonitor|hooksPath|path|pager|editor|\w*command|clean|smudge|process|helper|excludesFile"
+)
 _BESIDE_PROGRAMS = (
     "bin lib lib64 libexec include share versions version plugins pyenv.d rbenv.d pyvenv.cfg"
 )
@@ -9875,12 +9864,13 @@ def _program_paths(environments: Iterable[str], root: Path) -> set[str]:
 
     `environments` are virtual environments, whose Python may be anywhere.
     """
+    from string import Template
+
     home = os.path.expanduser("~")
     paths = {*_SYSTEM_FOLDERS.split(), *_git_settings_at_home(), sys.prefix, sys.base_prefix}
-    paths.update(os.path.join(home, name) for name in _TOOLS_AT_HOME.split())
-    for variable, names in _TOOLS_BY_VARIABLE.items():
-        if os.path.isabs(folder := os.environ.get(variable, "")):
-            paths.update(os.path.normpath(os.path.join(folder, name)) for name in names.split())
+    moved = {name: value for name, value in os.environ.items() if os.path.isabs(value)}
+    tools = [Template(name).safe_substitute(moved) for name in _TOOLS_AT_HOME.split()]
+    paths.update(os.path.normpath(os.path.join(home, name)) for name in tools)
     bins = [os.path.normpath(folder) for folder in os.get_exec_path() if os.path.isabs(folder)]
     activated = filter(_is_virtual_environment, map(os.path.dirname, bins))
     for environment in (*environments, *activated):
@@ -9891,8 +9881,8 @@ def _program_paths(environments: Iterable[str], root: Path) -> set[str]:
             paths.update((python, f"{prefix}/bin", f"{prefix}/lib", f"{prefix}/include"))
     # In the workspace `root`, a command could make such a link too.
     for real in {_real_path(folder) for folder in bins if os.path.isdir(folder)}:
-        is_ours = real.is_relative_to(root)
-        for link in () if is_ours else _links_into_opt(real, real.stat().st_mtime_ns):
+        is_inside = real.is_relative_to(root)
+        for link in () if is_inside else _links_into_opt(real, real.stat().st_mtime_ns):
             paths.add(link)
             bins.append(os.path.dirname(os.path.realpath(link)))
     for folder in set(bins) - {"/opt"}:
@@ -10009,7 +9999,8 @@ class _CommandRunner:
             own = os.path.realpath(folder)
             os.mkdir(f"{own}/root")
             os.mkdir(f"{own}/tmp")
-            options = self._options(level)
+            scratch = os.path.realpath(_call_context.get().scratch_folder() or f"{own}/tmp")
+            options = self._options(level, scratch)
             while True:
                 with ExitStack() as on_failure:
                     launcher = None
@@ -10017,7 +10008,7 @@ class _CommandRunner:
                         launcher = _PythonProcess(_launch, ends_its_own=True, **options)
                         on_failure.callback(launcher.discard)
                     with self._lock:
-                        plan, undo = self._prepare(level, own)
+                        plan, cleanup = self._prepare(level, own, scratch)
                     on_failure.pop_all()
                 argv = command if _IS_WINDOWS else [_shell(), "-c", command]
                 try:
@@ -10027,19 +10018,22 @@ class _CommandRunner:
                         process = _Process(argv, shell=_IS_WINDOWS, **options)
                     code, output = process.capture(timeout)
                 finally:  # Not even Ctrl-C may let a protected path stay.
-                    blocked = undo.run() if undo else []
+                    blocked = cleanup.run() if cleanup else []
                 if not (plan and _Namespaces.were_refused(plan, output)):
                     return _Outcome(code, output, blocked)
 
-    def _options(self, level: str) -> _Json:
+    def _options(self, level: str, scratch: str) -> _Json:
         """A command's folder and environment."""
         withheld = _secrets.withheld(is_confined=level != "full")
         env = {name: value for name, value in os.environ.items() if name not in withheld}
+        env.setdefault("TMPDIR", scratch)  # The model has been told that it can write there.
+        if level != "full":
+            env.update(TMPDIR=scratch, XDG_CACHE_HOME=scratch, GIT_OPTIONAL_LOCKS="0")
         if _IS_WINDOWS:
             env.setdefault("PYTHONIOENCODING", "utf-8")
         return {"cwd": self.workspace.root, "env": env}
 
-    def _prepare(self, level: str, own: str) -> tuple[_Json | None, _Undo | None]:
+    def _prepare(self, level: str, own: str, scratch: str) -> tuple[_Json | None, _Cleanup | None]:
         """Learn what to mask; and for a confined command, make its plan in the folder `own`."""
         root = self.workspace.root
         repository = self.workspace.repository()
@@ -10074,8 +10068,8 @@ class _CommandRunner:
         )
         grants.hidden.update(map(str, self.workspace.state()))
         self._grant_programs(grants, notable["venv"], skills)
-        plan = self._plan(grants, own)
-        return plan, _Undo(root, protected, notable["link"]) if writable else None
+        plan = self._plan(grants, own, scratch)
+        return plan, _Cleanup(root, protected, notable["link"]) if writable else None
 
     def _cover(self, secrets: list[str], repository: _Repository | None) -> None:
         """A secret file that git tracks is not covered, or git would commit the cover."""
@@ -10147,15 +10141,14 @@ class _CommandRunner:
             if real not in too_wide and not is_planted:
                 grants.readable.add(real)
 
-    def _plan(self, grants: _Grants, own: str) -> _Json:
+    def _plan(self, grants: _Grants, own: str, scratch: str) -> _Json:
         """What `_launch` needs to confine a command."""
         root = self.workspace.root
-        scratch = os.path.realpath(_call_context.get().scratch_folder() or f"{own}/tmp")
-        variables = {"TMPDIR": scratch, "XDG_CACHE_HOME": scratch, "GIT_OPTIONAL_LOCKS": "0"}
+        variables = {}
         hidden = set(filter(os.path.exists, (*grants.hidden, *_SYSTEM_SECRETS.split())))
         readable = sorted(path for path in grants.readable if not _is_below(path, grants.readable))
         # Landlock's rule for a /tmp would also open all that is granted below it.
-        has_tmp = not any(f"{path}/".startswith("/tmp/") for path in (*readable, _home()))
+        can_use_tmp = not any(f"{path}/".startswith("/tmp/") for path in (*readable, _home()))
         writable = [scratch, *grants.writable]
         if patterns := _ignore_patterns(hidden & grants.hidden, root):
             Path(own, "ignore").write_bytes(os.fsencode(patterns))
@@ -10172,10 +10165,9 @@ class _CommandRunner:
                     link for link in grants.links.items() if not _is_below(link[0], readable)
                 ],
                 "mounts": _mounts(readable, writable, grants.protected, hidden),
-                "has_tmp": has_tmp,
             }
             rules = _rules_around([*readable, "/proc"], grants.private)
-            writable += ["/dev", "/tmp"] if has_tmp else ["/dev"]
+            writable += ["/dev", "/tmp"] if can_use_tmp else ["/dev"]
         else:
             view = None
             # /proc/self is the shell's own. The other processes' command lines may hold secrets.
@@ -10210,15 +10202,20 @@ def _ignore_patterns(hidden: set[str], root: Path) -> str:
     for path in map(Path, sorted(hidden)):
         repository = _Repository.around(path.parent)
         top = repository.top if repository else root  # A command may be about to make one there.
-        if path.is_relative_to(top) and not path.is_dir():
-            lines.append("/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path.relative_to(top))))
+        if path.is_relative_to(top):
+            pattern = re.sub(r"[][*?\\ ]", r"\\\g<0>", str(path.relative_to(top)))
+            lines.append("/" + pattern.replace("\n", "?"))
     if not lines:
         return ""
-    files = [os.path.expanduser("~/.config/git/ignore")]
-    for config in _git_settings_at_home():
+    files = [f"{os.environ.get('XDG_CONFIG_HOME') or _home() / '.config'}/git/ignore"]
+    configs = _git_settings_at_home()
+    if repository := _Repository.around(root):
+        configs.append(f"{repository.common_folder}/config")
+    for config in configs:
         files += _values_in_git_config(config, "excludesFile")
     with suppress(OSError):
-        lines.insert(0, os.fsdecode(Path(files[-1]).read_bytes()))
+        own = Path(repository.top if repository else root, files[-1]).read_bytes()
+        lines.insert(0, os.fsdecode(own))
     return "\n".join([*lines, ""])
 
 
@@ -10239,7 +10236,7 @@ def _mounts(
     return mounts + [(path, "hidden") for path in sorted(hidden)]
 
 
-class _Undo:
+class _Cleanup:
     """Takes back, after a command, what no mount can prevent.
 
     That is making a protected path that was not there, and removing or changing a link.
@@ -10441,13 +10438,12 @@ def _find_loosely(text: str, old: str, states_depth: bool) -> Iterator[tuple[int
     if lines[-1].strip() and lines[-1][-1].isspace():
         pattern += r"(?!\S)"  # The blank at its end says that a word ends there.
     for match in _overlapping_matches(pattern, text) if lines[0].strip() else ():
-        line_start = text.rfind("\n", 0, match.start()) + 1
-        starts_a_line = not text[line_start : match.start()].strip(f" \t{_BOM}")
-        if not starts_a_line and _indent_of(old):
-            continue
         start = match.start()
-        if starts_a_line:
+        line_start = text.rfind("\n", 0, start) + 1
+        if not text[line_start:start].strip(f" \t{_BOM}"):
             start = line_start + text.startswith(_BOM, line_start)
+        elif _indent_of(old):
+            continue
         found = text[start : match.end()]
         if is_one_line and states_depth and _depth(found) != _depth(old):
             continue
@@ -10551,12 +10547,12 @@ def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
     new = edit.new.replace("\r\n", "\n")
     if not old:
         raise ToolError("old is empty. Give the text to replace, or use write_file.")
-    _check_no_stand_ins(path, old if old in text else "", new)
+    _check_no_placeholders(path, old if old in text else "", new)
     places = list(_find_exactly(text, old))
     if not places and old.endswith("\n") and not text.endswith("\n"):
         text, numbers = _apply_edit(f"{text}\n", edit, path)  # The last line lacks its end.
         return text.removesuffix("\n").removesuffix("\r"), numbers
-    if _indent_of(old) and old.strip() and not edit.replace_all:
+    if _indent_of(old) and old.strip():
         # A match that begins within a line's indentation is at another depth.
         places = [place for place in places if not _is_inside_indent(text, place[0])]
     is_exact = bool(places)
@@ -10570,6 +10566,7 @@ def _apply_edit(text: str, edit: _Edit, path: str) -> tuple[str, list[int]]:
                 new = new.rstrip(" \t")
             old = old.lstrip("\n").rstrip(" \t")
     if not places:
+        _check_no_placeholders(path, "", old)
         raise ToolError(f"old was not found in {path}. {_first_difference(text, old)}")
     if len(places) > 1 and not edit.replace_all:
         first, second = (text.count("\n", 0, start) + 1 for start, _ in places[:2])
@@ -10692,34 +10689,19 @@ def _diff(path: str, before: str, after: str) -> str:
 # -- Searching
 
 
-class _Glob:
-    """A pattern by git's rules, for paths that start `depth` folders below the root.
+def _fits_glob(parts: Sequence[str], glob: str) -> bool:
+    """Whether a path fits a pattern by git's rules. One without a slash matches at any depth."""
+    from fnmatch import fnmatchcase
 
-    A pattern without a slash matches at any depth.
-    """
-
-    def __init__(self, pattern: str, depth: int = 0) -> None:
-        import fnmatch
-
-        pattern = pattern.replace("[^", "[!")
-        self.depth = depth
-        self.is_anywhere = "/" not in pattern
-        self.steps: list[Callable[[str], object] | None] = []  # None stands for any folders.
-        for step in re.sub(r"/\*\*$", "/**/*", pattern).removeprefix("/").split("/"):
-            is_any_folders = step == "**" and not self.is_anywhere
-            self.steps.append(None if is_any_folders else re.compile(fnmatch.translate(step)).match)
-
-    def matches(self, parts: Sequence[str]) -> bool:
-        last_step = self.steps[-1]
-        if last_step and not last_step(parts[-1]):  # This quickly rules out most paths.
-            return False
-        places = {len(parts) - 1 if self.is_anywhere else self.depth}
-        for step in self.steps:
-            if step:
-                places = {at + 1 for at in places if at < len(parts) and step(parts[at])}
-            elif places:
-                places = set(range(min(places), len(parts)))
-        return len(parts) in places
+    if "/" not in glob:
+        return fnmatchcase(parts[-1], glob)
+    places = {0}  # how many of the parts the steps so far may have matched
+    for step in re.sub(r"/\*\*$", "/**/*", glob).removeprefix("/").split("/"):
+        if step != "**":
+            places = {at + 1 for at in places if at < len(parts) and fnmatchcase(parts[at], step)}
+        elif places:
+            places = set(range(min(places), len(parts)))
+    return len(parts) in places
 
 
 def _expand_braces(glob: str) -> list[str]:
@@ -10811,7 +10793,7 @@ def _has_seen(content: bytes) -> bool:
     return position >= len(content)
 
 
-def _check_no_stand_ins(path: str, old: str, new: str) -> None:
+def _check_no_placeholders(path: str, old: str, new: str) -> None:
     """Refuse to replace `old` by a text that has our marks in place of what they hid."""
     if len(re.findall(_LEFT_OUT_NOTE, new)) > len(re.findall(_LEFT_OUT_NOTE, old)):
         raise ToolError(
@@ -10891,12 +10873,12 @@ class _FileTools:
             )
         new_folders = sum(not parent.exists() for parent in real.parents)
         if new_folders:
-            _check_no_stand_ins(path, "", content)
+            _check_no_placeholders(path, "", content)
             real.parent.mkdir(parents=True, exist_ok=True)
         with _changing(real):
             before = self._content_to_change(path) if real.exists() else None
             original = _decode_text(before or b"", path)
-            _check_no_stand_ins(path, original, content)
+            _check_no_placeholders(path, original, content)
             if before and not _has_seen(before):
                 raise ToolError(
                     f"{path} was not replaced: you have not seen all of it as it now is. "
@@ -11044,10 +11026,14 @@ class _FileTools:
             with self.workspace.locate_file(path).open("rb") as file:
                 _decode_text(file.read(1024), path, whole=False)  # This refuses what is not text.
             files = [start]
-        if glob:  # It may be meant from the root, or from `path`.
-            patterns = _expand_braces(re.sub(r"^\./", "/", glob))
-            globs = [_Glob(pattern, depth) for pattern in patterns for depth in {0, len(start)}]
-            files = (parts for parts in files if any(one.matches(parts) for one in globs))
+        if glob:
+            globs = _expand_braces(re.sub(r"^\./", "/", glob).replace("[^", "[!"))
+            depths = {0, len(start) if real.is_dir() else 0}  # from the root, or from `path`
+            files = (
+                parts
+                for parts in files
+                if any(_fits_glob(parts[depth:], one) for one in globs for depth in depths)
+            )
         return ["/".join(parts) for parts in files]
 
 
@@ -11119,11 +11105,13 @@ class _ShellTools:
             return output
         workspace = self.commands.workspace
         withheld = ["the network", "files outside the workspace"]
+        files = [os.path.relpath(path, workspace.root) for path in self.commands.covered]
         if level == "read":
             withheld.append("writing, but to $TMPDIR")
-        else:
+        elif _Namespaces.are_allowed():
             withheld.append("changes to git's hooks and config, the runner and its agents")
-        files = [os.path.relpath(path, workspace.root) for path in self.commands.covered]
+        else:
+            files = []
         for kind, names in (("files", files), ("variables", _secrets.withheld(is_confined=True))):
             if names:
                 withheld.append(f"the secret {kind} {_brief(', '.join(names), 120)}")
@@ -11391,7 +11379,7 @@ class _Skill(NamedTuple):
 
     description: str
     folder: Path
-    is_users_only: bool  # The model may not start it.
+    is_users_only: bool  # Only the user may start it.
 
 
 def _front_matter(text: str) -> tuple[dict[str, str], str]:
@@ -11481,6 +11469,11 @@ class _Briefing:
     def start_skill(self, name: str) -> str | None:
         """What the model is told of a skill that the user has named, if there is such a skill."""
         skill = self.skills().get(name)
+        for folder in () if skill else self.workspace.skill_folders():
+            if folder.name == name:
+                _log().warning(
+                    "%s is not loaded. It must be UTF-8 text, named so.", folder / "SKILL.md"
+                )
         heading = f"[The user has started the skill {name}. Follow it. load_skill gets more of it.]"
         return f"{heading}\n\n{self._page(skill, 'SKILL.md', 1)}" if skill else None
 

@@ -185,3 +185,10 @@ def test_however_the_model_indents_the_edit_is_the_one_that_exact_text_would_mak
                 wrong.append((given, ours, content))
 
     assert wrong == []
+
+
+def test_replacing_all_does_not_forgive_the_depth_of_a_line():
+    assert (
+        edit("if a:\n        x\n    x\n", old="    x\n", new="    y\n", replace_all=True)[1]
+        == "if a:\n        x\n    y\n"
+    )

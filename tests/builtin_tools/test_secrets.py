@@ -237,3 +237,11 @@ def test_the_command_line_keeps_a_key_out_of_prompts_events_and_state(serve, mon
     assert masked == "[secret]" and refused.startswith("error:")
     assert key not in done.stdout + done.stderr
     assert not any(key.encode() in each.read_bytes() for each in Path(".prometheus").rglob("*") if each.is_file())
+
+
+def test_a_file_to_which_a_secret_name_in_another_folder_links_is_refused():
+    make({"conf/real.txt": "hush", "app/main.py": ""})
+    os.symlink("../conf/real.txt", "app/.env")
+
+    assert re.match("error:.*secret", use("read_file", path="conf/real.txt"))
+    assert use("search_files", pattern="hush") == "no matches"
