@@ -836,10 +836,9 @@ def _marked_values(text: str) -> Iterator[tuple[str, re.Match[str]]]:
 def _marks_its_value(name: str, separator: str) -> bool:
     if separator == " ":  # In prose, any word may follow. These are a flag, a Dockerfile or .netrc.
         return bool(re.fullmatch(r"--.*|[A-Z]+_.*|password", name)) and _is_secret_variable(name)
-    return (_is_secret_variable(name) or name.lower() == "pwd") and (name, separator) != (
-        "PASS",
-        ": ",
-    )
+    if name + separator == "PASS: ":  # This is a line of a test report.
+        return False
+    return _is_secret_variable(name) or name.lower() == "pwd"
 
 
 def _secrets_in(text: str) -> set[str]:
@@ -12802,9 +12801,8 @@ class _Settings:
 
     def continued_with(self, flags: _Settings, move: _Move) -> _Settings:
         """The settings with which stored work goes on, in its project as that now is."""
-        settings = (
-            self if self.is_pinned or flags.is_pinned else self.forgetting("record")
-        ).overridden_by(flags)
+        kept = self if self.is_pinned or flags.is_pinned else self.forgetting("record")
+        settings = kept.overridden_by(flags)
         if flags.base_url:
             settings.own_url = None
         if flags.allow in ("write", "full"):
@@ -13530,14 +13528,8 @@ class _AgentModels:
         elif key is None and flags.base_url and not self._may_send_key(flags.base_url):
             key = ""
         params = config.params | flags.params
-        if taken := params.keys() & {
-            "self",
-            "name",
-            "base_url",
-            "api_key",
-            "hosted_tools",
-            "prices",
-        }:
+        reserved = {"self", "name", "base_url", "api_key", "hosted_tools", "prices"}
+        if taken := params.keys() & reserved:
             raise ConfigError(
                 f"{min(taken)!r} is no parameter of a request. Use the setting for it."
             )
@@ -13581,12 +13573,11 @@ class _AgentModels:
 
     def _may_send_key(self, url: str) -> bool:
         """Whether the usual key may go to a server that --base-url has named, now or earlier."""
-        is_meant = self.flags.key_digest == _key_digest() or _is_same_server(
-            url, _environment_url()
-        )
+        if self.flags.key_digest == _key_digest() or _is_same_server(url, _environment_url()):
+            return True
         variable = _key_variable(url)
         has_own_key = variable != "OPENAI_API_KEY" and os.environ.get(variable)
-        if is_meant or has_own_key or not os.environ.get("OPENAI_API_KEY"):
+        if has_own_key or not os.environ.get("OPENAI_API_KEY"):
             return True
         _log().warning(
             "OPENAI_API_KEY is not sent to %s, since it has changed since that server was named. "
@@ -13613,10 +13604,9 @@ class _AgentTools:
         self.root = _existing_folder(flags.root or ".", "root")
         is_wide = self.root in (Path(self.root.anchor), _home())
         self._is_root_too_wide = is_wide and not flags.is_root_named
-        self.left_out = {
-            *flags.without,
-            *(("filesystem", "shell") if self._is_root_too_wide else ()),
-        }
+        self.left_out = set(flags.without)
+        if self._is_root_too_wide:
+            self.left_out |= {"filesystem", "shell"}
         self._toolboxes: dict[object, ToolRegistry] = {}
 
     def named(self, settings: _Settings, name: str) -> Any:
@@ -18127,7 +18117,9 @@ class _Driver:
 
     def start(self, prompt: str, images: list[str], session: str | None, chat: bool = False) -> int:
         task = _new_task(prompt, images=images, session=session, settings=self.settings.said())
-        return self.drive(_new_id(), task, chat)
+        run_id = _new_id()
+        self.cli.open_journal().store.note_driven(run_id)
+        return self.drive(run_id, task, chat)
 
     def drive(self, run_id: str, task: _Task | None, chat: bool = False) -> int:
         """Start or continue a run, and return the exit code. In a `chat`, the user goes on."""
@@ -18135,7 +18127,6 @@ class _Driver:
         started = time.monotonic()
         wants_text = terminal.shows_text or terminal.as_json
         can_go_on = True
-        self.cli.open_journal().store.note_driven(run_id)
         with _Interrupt() as interrupt:
             try:
                 result = _run_task(self.runner, run_id, task, terminal, interrupt, wants_text)
@@ -18457,6 +18448,8 @@ def _resume_command(cli: _Invocation) -> int:
     store.take_up(run_id, move, kept.said())
     if cli.args.approve or cli.args.no:
         store.decide(run_id, approved=cli.args.approve)
+    if not (task.served or task.terms):  # --continue must not join a job's or a row's conversation.
+        store.note_driven(run_id)
     return driver.drive(run_id, None)
 
 

@@ -47,6 +47,15 @@ def test_a_stash_takes_the_users_changes_and_gives_them_back(stash):
     assert git("stash", "list") == ""
 
 
+@pytest.mark.parametrize("tidy", ["git stash --include-untracked -q", "git clean -fdq"])
+def test_git_clears_new_files_away_and_leaves_secrets_and_state_alone(tidy):
+    kept = {**SECRETS, ".prometheus/.gitignore": "*\n", ".prometheus/token": "hush"}
+    make({**kept, "new": ""})
+
+    assert run(tidy) == "exit code 0\n"
+    assert (Path("new").exists(), texts(kept)) == (False, kept)
+
+
 def test_a_merge_changes_and_brings_instructions_and_skills():
     theirs = dict.fromkeys([*TRACKED, "CLAUDE.md", ".agents/skills/new/SKILL.md"], "theirs\n")
     git("switch", "-c", "topic")

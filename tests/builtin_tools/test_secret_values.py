@@ -60,6 +60,13 @@ MARKED = {
     "JSON in JSON": json.dumps({"body": json.dumps({"access_token": KEY})}),
     "XML": f"<password>{KEY}</password>",
     "PHP": f"'api_key' => '{KEY}',",
+    "a typed assignment": f'api_key: str = "{KEY}"',
+    "a subscript": f'os.environ["API_KEY"] = "{KEY}"',
+    "a default": f'os.getenv("API_KEY", "{KEY}")',
+    "a fallback": f'process.env.API_KEY || "{KEY}"',
+    "Go": f'apiKey := "{KEY}"',
+    "a Dockerfile": f"ENV API_KEY {KEY}",
+    "Kubernetes": f"- name: DB_PASSWORD\n  value: {KEY}",
     "netrc": f"machine a.invalid login me password {KEY}",
 }
 
@@ -95,6 +102,8 @@ PLAIN = {
     "a page token in a URL": "https://api.invalid/items?pageToken=CiAKGjBpNDd2Nmp2Zml2",
     "counts": '{"max_tokens": 10000000, "total_tokens": 123456789012}',
     "hashes": "commit 9fceb02d0ae598e95dc970b74767f19372d61af8\nid: 3f2b8c1e-7a4d-4e9b-b1c6-5d8e2f0a9c47",
+    "a test report": "--- PASS: TestParse/v1a2b3c4 (0.01s)",
+    "an object's key": '{"Key": "exports/2024q1/a1b2c3.csv"}',
     "a page about hooks": "https://docs.invalid/webhooks/getting-started-with-events",
 }
 

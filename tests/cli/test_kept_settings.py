@@ -177,6 +177,19 @@ def test_base_url_settles_which_server_is_meant_for_good(serve, meant):
     assert begin("three").stdout == f"{meant}\n"
 
 
+def test_a_conversation_with_an_agents_own_server_goes_to_no_other_unasked(serve, follow_up):
+    private, usual = serve("done"), serve("done")
+    write_agent("Private", base_url=private.url, model="local")
+    write_agent("Usual")
+    begin("Private", "one")
+
+    refused = follow_up("Usual", "two")
+
+    assert (refused.returncode, usual.requests) == (2, [])
+    assert private.url in refused.stderr
+    assert follow_up("Usual", "two", "--base-url", usual.url).stdout == "done\n"
+
+
 def test_a_slash_at_the_end_makes_no_other_server(serve, monkeypatch):
     server = serve("done")
     begin("one")

@@ -120,6 +120,24 @@ def test_a_resume_makes_an_older_run_the_last(serve):
     assert said(model.requests[-1]) == ["older", "more"]
 
 
+@pytest.mark.parametrize("kind", ["row", "job"])
+def test_a_resumed_row_or_job_does_not_become_the_last(kind, tmp_path, monkeypatch):
+    with Project(tmp_path) as project:
+        monkeypatch.setenv("OPENAI_BASE_URL", project.model.url)
+        cli("run", "Plain", "mine")
+        theirs = project.script(calls(("launch", {"target": "it"})), "done")
+        if kind == "job":
+            project.serve().wait("Worker", theirs)
+        else:
+            Path("rows.txt").write_text(theirs)
+            cli("batch", "Worker", "rows.txt")
+        assert cli("resume", newest()["run_id"], "--approve").stdout == "done\n"
+
+        cli("run", "--continue", "more")
+
+        assert said(project.model.requests[-1]) == ["mine", "more"]
+
+
 @pytest.mark.parametrize("word", ["last", "LAST"])
 def test_approving_needs_the_runs_id(serve, word):
     serve(calls(("write_file", {"path": ".github/ci", "content": "on: push"})), "done")

@@ -106,6 +106,18 @@ def test_an_old_job_whose_server_is_down_holds_no_new_job_of_the_same_agent(proj
     assert (later.run(run_id)["status"], project.asked("old")) == ("queued", [])
 
 
+def test_a_server_leaves_another_projects_job_in_a_shared_state_folder_alone(project, tmp_path_factory):
+    shared = {"PROMETHEUS_STATE": str(tmp_path_factory.mktemp("state")), "PROMETHEUS_TOKEN": "made-up"}
+    run_id = left_behind(project, **shared)
+
+    with Project(tmp_path_factory.mktemp("other")) as other:
+        other.agent("Clerk")
+        assert other.serve(**shared).wait("Clerk", "own")["output"] == "heard: own"
+        assert len(other.model.requests) == 1
+
+    assert project.serve(**shared).ended(run_id)["output"] == "done"
+
+
 def test_a_later_servers_key_is_not_sent_to_the_server_that_a_job_has_kept(project, serve):
     private = serve(project.reply)
     run_id = left_behind(project, "--base-url", private.url)
@@ -146,7 +158,7 @@ def test_a_conversation_from_the_command_line_does_not_go_to_the_servers_other_e
 
     refused = server.post("/Clerk/run", {"prompt": "two", "session": "talk", "wait": True})
 
-    assert (refused.status >= 400, other.requests) == (True, [])
+    assert (refused.status, other.requests) == (409, [])
     assert "--base-url" in refused.error
 
 
