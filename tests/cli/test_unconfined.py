@@ -34,6 +34,15 @@ def test_without_namespaces_a_command_runs_once_sees_no_secret_and_changes_nothi
     assert Path("a").stat().st_ctime_ns == before.st_ctime_ns
 
 
+def test_root_without_capabilities_can_run_a_confined_command(serve):
+    server = serve(calls(("run_command", {"command": "echo ran; touch made"})), "done")
+
+    run_under([*WITHOUT_NAMESPACES, "setpriv", "--bounding-set=-all"], "run", "go")  # as with --cap-drop ALL
+
+    assert server.results()[0].startswith("exit code 1\nran\n")
+    assert not Path("made").exists()
+
+
 def test_without_namespaces_write_needs_approval_and_the_request_says_why_and_names_both_cures(serve):
     serve(TOUCH, "done")
 
