@@ -724,7 +724,7 @@ _PASSWORD_NAME = r"(?i)(PASS(WORD|WD|PHRASE)?|PWD|SECRET([_-]?KEY)?)$"
 # The end of a name that may be a secret's, in small letters, and what leads from it to its value.
 # A pattern that starts with plain words is found five times as fast as one for any name.
 _NAME_END = (
-    r"((?:key|token|secret|pass|pw|credential|auth|cookie|pat|dsn)[\w-]{0,60})"
+    r"((?:key|token|secret|pass|pw|credential|auth|cookie|pat(?!h)|dsn)[\w-]{0,60})"
     r"""(?:\\?["']?\]?(?:: str)?[ \t]{0,40}(?:[:?]?=>?|:|\|\|)[ \t]*"""  # code and settings
     r"""|["']?\s{1,40}value[:=] ?|>"""  # Kubernetes and XML
     r"""|["'],\s*(?=["'])| (?=[^\s:=]))"""  # arguments
@@ -740,6 +740,8 @@ _PREFIXED_KEY = (
     r"|A[KS]IA(?=[A-Z\d]{16}\b)|AIza|GOCSPX-|ya29\.|hf_|npm_|pypi-|gsk_|SG\.|shp(?:at|ss)_|dop_v1_"
     r"|eyJ[\w-]{8,500}\.eyJ)[\w-]{16,}(?:\.[\w-]{16,})?)"
 )
+# This makes an "x" of each character that such a key can have.
+_KEY_SHAPE = re.sub(rb"[\w.-]", b"x", bytes(range(256)))
 _URL_SECRET = (  # a token as the user, a webhook's path, a bot's token, or a signature
     r"(?i)://([\w-]{20,})@"
     r"|(?:://hooks?\.[\w.]+|/(?:web)?hooks?(?:b2)?)/([\w/@%-]{16,})"
@@ -810,14 +812,16 @@ def _secret_spans(text: str) -> Iterator[tuple[int, int]]:
 
 def _marked_values(text: str) -> Iterator[tuple[str, re.Match[str]]]:
     """The values that something marks as secret, each with its name if it has one."""
-    for key in re.finditer(_PREFIXED_KEY, text):
-        if not text[max(key.start() - 1, 0) : key.start()].isalnum():
-            yield "", key
+    small = text.encode("ascii", "replace").lower()  # It is as long as the text.
+    # Looking for prefixes only in the long words is several times as fast.
+    for word in re.finditer(b"x" * 19 + b"x*", small.translate(_KEY_SHAPE)):
+        for key in re.compile(_PREFIXED_KEY).finditer(text, *word.span()):
+            if not text[max(key.start() - 1, 0) : key.start()].isalnum():
+                yield "", key
     for url in re.finditer(r"://\S+", text):
         yield from (("", value) for value in re.compile(_URL_SECRET).finditer(text, *url.span()))
     position = 0
-    small = text.encode("ascii", "replace").decode().lower()  # It is as long as the text.
-    for end in re.finditer(_NAME_END, small):
+    for end in re.finditer(_NAME_END, small.decode()):
         before = text[max(end.start() - 80, 0) : end.end(1)]
         name = re.split(r"[^\w-]", before)[-1]
         if end.end() >= position and _marks_its_value(name, text[end.end(1) : end.end()]):
@@ -14023,6 +14027,9 @@ class _Held(PrometheusError):
         self.run = run
 
 
+_Chosen = tuple[AgentRunner[Any], _Json]  # a runner, and the settings that make it again
+
+
 class _ServedAgents(_Closing):
     """A server's runners: one for each agent and each set of settings that its jobs have."""
 
@@ -14037,7 +14044,8 @@ class _ServedAgents(_Closing):
         self._version = project.version()
         self._resources = ExitStack()
         self._lock = threading.Lock()
-        self._chosen: dict[str, tuple[AgentRunner[Any], _Json]] = {}  # by their settings
+        # For each set of flags: its agents, and those that have been chosen, by name.
+        self._built: dict[str, tuple[_Agents, dict[str | None, _Chosen]]] = {}
 
     def close(self) -> None:
         self._resources.close()
@@ -14077,26 +14085,27 @@ class _ServedAgents(_Closing):
                 return False
             self._version = version
             self.project = _Project(str(self.project.path))
-            self._chosen = {}
+            self._built = {}
             return True
 
     def move_of(self, task: _Task) -> _Move:
         return self.project.move_of(task, self._journal.store.path, self._is_named)
 
-    def _choose(self, agent: str | None, flags: _Settings) -> tuple[AgentRunner[Any], _Json]:
-        chosen = self._chosen
-        key = repr(replace(flags, agent=agent, project=""))
-        if key not in chosen:
+    def _choose(self, agent: str | None, flags: _Settings) -> _Chosen:
+        built = self._built
+        key = repr(vars(flags) | {"agent": None, "project": ""})
+        if key not in built:
+            built[key] = (self._resources.enter_context(_Agents(self.project, flags)), {})
+        agents, chosen = built[key]
+        if agent not in chosen:
             try:
-                agents = _Agents(self.project, flags)
                 runner, kept = agents.choose(agent, lambda: self._journal)
             except ConfigError:
                 if not self.reload():
                     raise
                 return self._choose(agent, flags)
-            self._resources.enter_context(agents)
-            chosen[key] = (runner, kept.said())
-        return chosen[key]
+            chosen[agent] = (runner, kept.said())
+        return chosen[agent]
 
 
 class _Jobs:

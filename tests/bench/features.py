@@ -243,7 +243,7 @@ def large_file(size):
     tools = builtin_tools(".")
     yield lambda: (
         use("read_file", tools, path="big.txt", start_line=size * 50_000),
-        use("edit_file", tools, path="big.txt", old="last", new="last"),
+        use("edit_file", tools, path="big.txt", old="last", new="last!"),
     )
 
 
@@ -299,7 +299,7 @@ def resume_on_command_line(size):
     Path("a.txt").write_text("." * 2000)
     with model_server(lambda request: calls(("read_file", {"path": "a.txt"}))) as server:
         stopped = spawn("run", "go", "--max-turns", size).communicate()[1]
-        server.replies, run_id = ["done"], stopped.split()[-1]
+        server.replies, run_id = ["done"], re.search(r"resume (\w+)", stopped)[1]
         yield lambda: (command("resume", run_id, "--max-turns", size + 1), command("show", run_id))
 
 
